@@ -1,0 +1,85 @@
+"""Compress a language model's KV cache, restore it, and measure what that cost.
+
+Names are imported on first use, so that `import kvcompress` loads neither torch nor Transformers.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kvcompress.core.errors import (
+    FormatError,
+    InputError,
+    KVCompressError,
+    MismatchError,
+    ModelError,
+    ProfileError,
+    UnsupportedError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from kvcompress.codecs.compression import compress, decompress, load, save
+    from kvcompress.codecs.transform.profile import Profile
+    from kvcompress.connectors.transformers.calibration.run import calibrate
+    from kvcompress.connectors.transformers.extraction import extract, from_transformers
+    from kvcompress.connectors.transformers.generation import generate
+    from kvcompress.connectors.transformers.identity import identify, set_identity
+    from kvcompress.connectors.transformers.injection import inject
+    from kvcompress.core.cache import KVCache, Layer
+    from kvcompress.core.dump import load_dump, save_dump
+    from kvcompress.eval.data import read_squad
+    from kvcompress.eval.runner import evaluate
+
+__all__ = [
+    "FormatError",
+    "InputError",
+    "KVCache",
+    "KVCompressError",
+    "Layer",
+    "MismatchError",
+    "ModelError",
+    "Profile",
+    "ProfileError",
+    "UnsupportedError",
+    "UsageError",
+    "calibrate",
+    "compress",
+    "decompress",
+    "evaluate",
+    "extract",
+    "from_transformers",
+    "generate",
+    "identify",
+    "inject",
+    "load",
+    "load_dump",
+    "read_squad",
+    "save",
+    "save_dump",
+    "set_identity",
+]
+
+_MODULES = {
+    "codecs.compression": ("compress", "decompress", "load", "save"),
+    "codecs.transform.profile": ("Profile",),
+    "connectors.transformers.calibration.run": ("calibrate",),
+    "connectors.transformers.extraction": ("extract", "from_transformers"),
+    "connectors.transformers.generation": ("generate",),
+    "connectors.transformers.identity": ("identify", "set_identity"),
+    "connectors.transformers.injection": ("inject",),
+    "core.cache": ("KVCache", "Layer"),
+    "core.dump": ("load_dump", "save_dump"),
+    "eval.data": ("read_squad",),
+    "eval.runner": ("evaluate",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

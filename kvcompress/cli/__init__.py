@@ -1,0 +1,66 @@
+"""The command line. Commands import torch only once they run, so that `--help` and `inspect` start at once."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import typer
+
+from kvcompress.cli.calibrate import calibrate
+from kvcompress.cli.compress import compress
+from kvcompress.cli.decompress import decompress
+from kvcompress.cli.demo import demo
+from kvcompress.cli.eval import evaluate
+from kvcompress.cli.extract import extract
+from kvcompress.cli.generate import generate
+from kvcompress.cli.inspect import inspect
+from kvcompress.core.display import printable
+from kvcompress.core.errors import KVCompressError, UsageError
+from kvcompress.core.progress import log
+
+app = typer.Typer(
+    help="Compress a language model's KV cache, restore it, and measure what that cost.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (demo, calibrate, extract, compress, decompress, inspect, generate):
+    app.command()(_command)
+app.command("eval")(evaluate)
+
+
+class _ToStandardError(logging.Handler):
+    """Looks `sys.stderr` up each time, since a progress bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(self.format(record)), file=sys.stderr)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    log.handlers, log.propagate = [_ToStandardError()], False
+    log.setLevel(logging.INFO)
+    # As an exception, so that staged outputs are removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="kvcompress")
+    except Exception as error:
+        if os.environ.get("KVCOMPRESS_DEBUG"):
+            raise
+        _fail(error)
+
+
+def _fail(error: Exception) -> NoReturn:
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    elif isinstance(error, KVCompressError | OSError):
+        message = str(error)
+    else:
+        message = f"unexpected {type(error).__name__}: {error} (KVCOMPRESS_DEBUG=1 shows where)"
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,52 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from kvcompress.cli.options import MaxNewTokens, Profile, with_model_options
+from kvcompress.cli.paths import protect_inputs
+from kvcompress.codecs.registry import parse_spec
+from kvcompress.connectors.transformers.options import ModelOptions
+from kvcompress.core.display import show
+from kvcompress.core.files import whole_outputs
+from kvcompress.eval import report
+from kvcompress.eval.data import first_questions, read_squad
+from kvcompress.eval.results import MAX_NEW_TOKENS
+
+
+@with_model_options()
+def evaluate(
+    options: ModelOptions,
+    data: Annotated[Path, Option(help="Questions, in SQuAD's JSON format.")],
+    codec: Annotated[list[str], Option(metavar="SPEC", help="A codec to compare; repeats.")],
+    output: Annotated[Path, Option("--output", "-o", help="A folder for results.json and answers.jsonl.")],
+    profile: Profile = None,
+    limit: Annotated[int | None, Option(min=1, help="Ask only the first so many questions.")] = None,
+    max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
+) -> None:
+    """Answer questions from compressed caches, and compare size and quality with the uncompressed run."""
+    needs_profile = [parse_spec(spec).codec_type.needs_profile for spec in codec]
+    passages = read_squad(data)
+    targets = [output / "results.json", output / "answers.jsonl"]
+    protect_inputs([data, profile], targets)
+
+    from kvcompress.codecs.transform.profile_home import load_profile
+    from kvcompress.connectors.transformers.loading import load_model
+    from kvcompress.eval import runner
+
+    given = load_profile(profile) if profile and any(needs_profile) else None
+    with whole_outputs() as outputs:
+        results_file, answers_file = map(outputs.stage, targets)
+        model, tokenizer, cache_dtype = load_model(options)
+        result = runner.evaluate(
+            model,
+            tokenizer,
+            first_questions(passages, limit) if limit else passages,
+            codec,
+            profile=given,
+            cache_dtype=cache_dtype,
+            max_new_tokens=max_new_tokens,
+        )
+        results_file.write_bytes(report.results_json(result, str(data)))
+        answers_file.write_bytes(report.answers_jsonl(result))
+    show(report.summary_table(result), "", report.conditions(result))

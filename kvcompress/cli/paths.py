@@ -1,0 +1,36 @@
+"""Which output each input gets."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kvcompress.core.errors import InputError, UsageError
+from kvcompress.core.files import read_text
+
+
+def output_paths(inputs: Sequence[Path], output: Path, suffix: str) -> list[Path]:
+    """With one input, `output` is a file; with several, a folder in which each keeps its stem."""
+    if len(inputs) == 1:
+        return [output]
+    if output.exists() and not output.is_dir():
+        raise UsageError(f"with several inputs the output is a folder, but {output} is a file")
+    by_stem: dict[str, Path] = {}
+    for path in inputs:
+        if path.stem in by_stem:
+            raise UsageError(
+                f"{by_stem[path.stem]} and {path} would both be written to {output / (path.stem + suffix)}"
+            )
+        by_stem[path.stem] = path
+    return [output / (stem + suffix) for stem in by_stem]
+
+
+def protect_inputs(inputs: Iterable[Path | str | None], outputs: Iterable[Path | None]) -> None:
+    read = {Path(path).resolve() for path in inputs if path is not None}
+    for path in outputs:
+        if path is not None and path.resolve() in read:
+            raise UsageError(f"the output {path} is also an input")
+
+
+def read_nonempty_text(path: Path) -> str:
+    if not (text := read_text(path)):
+        raise InputError(f"{path} is empty")
+    return text

@@ -1,0 +1,64 @@
+"""What a codec is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import msgspec
+
+if TYPE_CHECKING:
+    import torch
+
+    from kvcompress.codecs.transform.profile import Profile
+    from kvcompress.core.cache import KVCache
+    from kvcompress.core.layout import Layout
+
+_LAYERS_PER_GROUP = 8
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A codec's options: one field for each `key=value` of its spec, and `preset` for a bare word."""
+
+
+class Codec(ABC):
+    """Turns one block of a cache (a run of tokens of one group of layers) into bytes, and back.
+
+    Framing, checksums, state tensors and the refusal of NaN by lossy codecs are done around it.
+    """
+
+    name: ClassVar[str]
+    lossy: ClassVar[bool] = False
+    needs_profile: ClassVar[bool] = False
+    settings_type: ClassVar[type[Settings]] = Settings
+
+    def __init__(self, settings: Any = None, profile: Profile | None = None) -> None:
+        self.settings = settings or self.settings_type()
+        self.profile = profile
+
+    @property
+    def spec(self) -> str:
+        """The spelling that frames carry: every setting written out, so that equal codecs spell alike."""
+        items = [f"{key}={value}" for key, value in msgspec.structs.asdict(self.settings).items() if value is not None]
+        return f"{self.name}:{','.join(items)}" if items else self.name
+
+    def layer_groups(self, layout: Layout) -> list[tuple[int, ...]]:
+        """The layers that share frames, among those with per-token tensors. Raises if this cache cannot be coded."""
+        indices = [index for index, layer in layout.layers.items() if layer.tensors]
+        groups: list[tuple[int, ...]] = []
+        for _, neighbours in groupby(indices, lambda index: index // _LAYERS_PER_GROUP):
+            by_reach: dict[tuple[int | None, int], list[int]] = {}
+            for index in neighbours:
+                layer = layout.layers[index]
+                by_reach.setdefault((layer.window, layer.tokens), []).append(index)
+            groups += map(tuple, by_reach.values())
+        return groups
+
+    @abstractmethod
+    def encode(self, block: KVCache) -> bytes:
+        """Every layer of `block` holds all of its tokens, and there is at least one. Must not change `block`."""
+
+    @abstractmethod
+    def decode(self, payload: memoryview, layout: Layout, device: torch.device) -> KVCache:
+        """The block that `layout` describes, on `device`. Raises `FormatError` for bytes that it did not write."""

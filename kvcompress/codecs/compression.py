@@ -1,0 +1,84 @@
+"""Whole caches to and from the `.kvc` format, as bytes or as files."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from msgspec.structs import replace
+
+from kvcompress.codecs.base import Codec
+from kvcompress.codecs.container import Container, write_container
+from kvcompress.codecs.entropy import Buffer
+from kvcompress.codecs.frames import FRAME_TOKENS, FrameDecoder, encode_frames, representation_of
+from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for
+from kvcompress.codecs.transform.profile_home import ProfileLike
+from kvcompress.core.cache import CacheSource, KVCache
+from kvcompress.core.files import PathLike, whole_output
+
+
+def compress(
+    cache: CacheSource,
+    codec: str | Codec = DEFAULT_CODEC,
+    *,
+    profile: ProfileLike | None = None,
+    frame_tokens: int = FRAME_TOKENS,
+) -> bytes:
+    """The contents of a `.kvc` file."""
+    buffer = io.BytesIO()
+    write_compressed(buffer, cache, codec_for(cache.layout, codec, profile), frame_tokens)
+    return buffer.getvalue()
+
+
+def decompress(data: Buffer, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:
+    return _assemble(Container(io.BytesIO(data), "the data"), profile, device)
+
+
+def save(
+    cache: CacheSource,
+    path: PathLike,
+    codec: str | Codec = DEFAULT_CODEC,
+    *,
+    profile: ProfileLike | None = None,
+    frame_tokens: int = FRAME_TOKENS,
+) -> int:
+    """Writes a `.kvc` file, whole or not at all, and returns its size."""
+    with whole_output(path) as staged, staged.open("wb") as file:
+        return write_compressed(file, cache, codec_for(cache.layout, codec, profile), frame_tokens)
+
+
+def load(path: PathLike, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:
+    """Reads a `.kvc` file."""
+    with Path(path).open("rb") as file:
+        return _assemble(Container(file, str(path)), profile, device)
+
+
+def write_compressed(file: BinaryIO, source: CacheSource, codec: Codec, frame_tokens: int = FRAME_TOKENS) -> int:
+    """Holds one frame in memory at a time. Returns the bytes written."""
+    layout, ids = source.layout, source.token_ids
+    return write_container(
+        file,
+        replace(layout, lossy=layout.lossy or codec.lossy),
+        None if ids is None else ids.numpy(),
+        representation_of(codec, layout.lossy),
+        encode_frames(source, codec, frame_tokens),
+    )
+
+
+def token_ids_of(container: Container) -> torch.Tensor | None:
+    return None if container.token_ids is None else torch.from_numpy(container.token_ids)
+
+
+def decode_blocks(container: Container, decoder: FrameDecoder, device: torch.device | str = "cpu") -> Iterator[KVCache]:
+    for number, frame in enumerate(container.frames()):
+        with container.naming(f"frame {number}"):
+            block = decoder.decode(frame, device)
+        yield block
+
+
+def _assemble(container: Container, profile: ProfileLike | None, device: torch.device | str) -> KVCache:
+    cache = KVCache.empty(container.layout, token_ids_of(container), device)
+    for block in decode_blocks(container, FrameDecoder(profile), device):
+        cache.write(block)
+    return cache

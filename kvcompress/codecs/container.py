@@ -1,0 +1,136 @@
+"""The `.kvc` container: a header record, frames, and an end record that seals their order. Needs no torch."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from kvcompress.codecs.frame_header import Frame, PackedLayout, Representation
+from kvcompress.codecs.payload import deflate, inflate
+from kvcompress.codecs.records import pack_record, read_record, split_records
+from kvcompress.core.errors import FormatError, ProfileError, UnsupportedError
+from kvcompress.core.files import PathLike
+from kvcompress.core.layout import Layout, ModelId
+
+FILE_TAG = b"\x89KVC"
+_END_TAG = b"KVCE"
+
+
+class _FileHeader(Struct, frozen=True):
+    representation: Representation
+    layout: PackedLayout
+    model: ModelId | None
+    lossy: bool
+    notes: dict[str, str]
+
+
+def is_container(path: PathLike) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(len(FILE_TAG)) == FILE_TAG
+
+
+def write_container(
+    file: BinaryIO,
+    layout: Layout,
+    token_ids: NDArray[np.int64] | None,
+    representation: Representation,
+    frames: Iterable[bytes],
+) -> int:
+    """`layout` describes the cache as it will be once decoded. Returns the bytes written."""
+    header = _FileHeader(representation, PackedLayout.of(layout), layout.model, layout.lossy, layout.notes)
+    # Byte planes, since the high bytes of ids are nearly constant.
+    ids = b"" if token_ids is None else deflate(token_ids.astype("<u4").view(np.uint8).reshape(-1, 4).T.tobytes())
+    seal = xxhash.xxh3_64()
+
+    def write(record: bytes) -> int:
+        seal.update(next(split_records(record)).checksum)
+        return file.write(record)
+
+    written = write(pack_record(FILE_TAG, header, ids)) + sum(map(write, frames))
+    return written + file.write(pack_record(_END_TAG, seal.intdigest()))
+
+
+class Container:
+    """Reads a `.kvc` file from an open, seekable stream. `name` is for messages."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self.name = file, name
+        self.stored_bytes = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        if file.read(len(FILE_TAG)) != FILE_TAG:
+            raise FormatError(f"{name} is {'not a .kvc file' if self.stored_bytes else 'empty'}")
+        file.seek(0)
+        with self.naming("its header"):
+            record = read_record(file, self.stored_bytes)
+            header, ids = record.open(FILE_TAG, _FileHeader)
+            self.layout = replace(header.layout.unpack(), model=header.model, lossy=header.lossy, notes=header.notes)
+            self.token_ids = self._unpack_ids(ids) if ids else None
+        self.representation = header.representation
+        self._header_checksum, self._frames_start = record.checksum, file.tell()
+
+    def _unpack_ids(self, packed: memoryview) -> NDArray[np.int64]:
+        planes = np.frombuffer(inflate(packed, 4 * self.layout.tokens), np.uint8)
+        if len(planes) != 4 * self.layout.tokens:
+            raise FormatError("its token ids are cut short")
+        return np.ascontiguousarray(planes.reshape(4, -1).T).view("<u4").reshape(-1).astype(np.int64)
+
+    def frames(self) -> Iterator[Frame]:
+        """Each frame, verified. That they are all there is known only once the last has been taken."""
+        self._file.seek(self._frames_start)
+        seal, coverage, number = xxhash.xxh3_64(self._header_checksum), _Coverage(self.layout), 0
+        while True:
+            with self.naming(f"frame {number}"):
+                record = read_record(self._file, self.stored_bytes)
+                if record.tag == _END_TAG:
+                    break
+                frame = Frame.open(record)
+                coverage.add(frame.layout)
+            seal.update(record.checksum)
+            number += 1
+            yield frame
+        with self.naming("its end"):
+            if record.open(_END_TAG, int)[0] != seal.intdigest() or not coverage.complete:
+                raise FormatError("frames are missing, out of order or from another file")
+            if self._file.tell() != self.stored_bytes:
+                raise FormatError("other bytes follow it")
+
+    @contextmanager
+    def naming(self, place: str) -> Iterator[None]:
+        """Puts the file's name into errors."""
+        try:
+            yield
+        except FormatError as error:
+            raise FormatError(f"{self.name} is damaged or truncated at {place}: {error}") from None
+        except (UnsupportedError, ProfileError) as error:
+            raise type(error)(f"cannot read {self.name}: {error}") from None
+
+
+class _Coverage:
+    """Checks that frames fill a layout exactly once, so that no value is left unset."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._next = {i: layout.positions(i).start for i, layer in layout.layers.items() if layer.tensors}
+        self._states = {i: layer.states for i, layer in layout.layers.items() if layer.states}
+
+    def add(self, part: Layout) -> None:
+        for index, layer in part.layers.items():
+            if layer.states:
+                fits = part.end == self._layout.end and self._states.pop(index, None) == layer.states
+            else:
+                fits = self._next.get(index) == part.start and part.end <= self._layout.end
+                fits = fits and layer == replace(self._layout.layers[index], tokens=part.tokens, states=())
+                self._next[index] = part.end
+            if not fits:
+                raise FormatError(f"its part of layer {index} is not the one that the file's header leads to")
+
+    @property
+    def complete(self) -> bool:
+        return not self._states and all(position == self._layout.end for position in self._next.values())

@@ -1,0 +1,74 @@
+"""What a frame says about itself. Needs no torch."""
+
+from typing import NamedTuple, Self
+
+from msgspec import Struct
+
+from kvcompress.codecs.records import Record, pack_record
+from kvcompress.core.errors import FormatError, InputError
+from kvcompress.core.layout import Count, LayerLayout, Layout
+
+FRAME_TAG = b"KVCF"
+
+
+class Representation(Struct, frozen=True, array_like=True):
+    """How values were coded. `derived` values had been through a lossy codec, or were computed on top of such."""
+
+    codec: str
+    profile: str | None = None
+    derived: bool = False
+
+
+class PackedLayout(Struct, frozen=True, array_like=True):
+    """A layout as it is stored, with each kind of layer written once."""
+
+    start: Count
+    end: Count
+    num_layers: Count
+    kinds: list[tuple[list[Count], LayerLayout]]
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        indices: dict[LayerLayout, list[int]] = {}
+        for index, layer in layout.layers.items():
+            indices.setdefault(layer, []).append(index)
+        return cls(layout.start, layout.end, layout.num_layers, [(found, kind) for kind, found in indices.items()])
+
+    def unpack(self) -> Layout:
+        layers = {index: kind for indices, kind in self.kinds for index in indices}
+        if len(layers) != sum(len(indices) for indices, _ in self.kinds):
+            raise FormatError("its header lists a layer twice")
+        try:
+            return Layout(self.start, self.end, self.num_layers, dict(sorted(layers.items())))
+        except InputError as error:
+            raise FormatError(f"its header is invalid ({error})") from None
+
+
+class _Header(Struct, frozen=True, array_like=True):
+    representation: Representation
+    layout: PackedLayout
+
+
+class Frame(NamedTuple):
+    """A run of tokens of some layers; or, with no tokens, their state at one position."""
+
+    representation: Representation
+    layout: Layout
+    payload: memoryview
+    stored_bytes: int
+
+    @classmethod
+    def open(cls, record: Record) -> Self:
+        header, payload = record.open(FRAME_TAG, _Header)
+        layout = header.layout.unpack()
+        for layer in layout.layers.values():
+            holds = (bool(layer.tensors), bool(layer.states))
+            if layer.tokens != layout.tokens or holds != (layout.tokens > 0, layout.tokens == 0):
+                raise FormatError("its layers do not match its positions")
+        if not layout.layers:
+            raise FormatError("it holds no layers")
+        return cls(header.representation, layout, payload, len(record.data))
+
+
+def pack_frame(representation: Representation, layout: Layout, payload: bytes) -> bytes:
+    return pack_record(FRAME_TAG, _Header(representation, PackedLayout.of(layout)), payload)

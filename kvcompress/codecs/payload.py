@@ -1,0 +1,62 @@
+"""Small tools for building and reading a codec's bytes."""
+
+import struct
+from typing import Any
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from kvcompress.codecs.entropy import Buffer
+from kvcompress.core.errors import FormatError
+
+_LENGTH = struct.Struct("<I")
+
+
+def section(data: bytes) -> list[bytes]:
+    """`data` behind its length, as pieces to join."""
+    return [_LENGTH.pack(len(data)), data]
+
+
+class PayloadReader:
+    """Reads from the front, and raises `FormatError` instead of reading past the end."""
+
+    def __init__(self, payload: Buffer) -> None:
+        self._rest = memoryview(payload)
+
+    def take(self, size: int) -> memoryview:
+        if size > len(self._rest):
+            raise FormatError("its payload is cut short")
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def array(self, dtype: str, count: int) -> NDArray[Any]:
+        """`dtype` is a NumPy name with its byte order, such as `<i2`."""
+        return np.frombuffer(self.take(np.dtype(dtype).itemsize * count), dtype)
+
+    def number(self, dtype: str) -> int:
+        return int(self.array(dtype, 1)[0])
+
+    def section(self) -> memoryview:
+        return self.take(self.number("<u4"))
+
+    def rest(self) -> memoryview:
+        return self.take(len(self._rest))
+
+    def finish(self) -> None:
+        if self._rest:
+            raise FormatError(f"its payload has {len(self._rest)} bytes too many")
+
+
+def deflate(data: bytes) -> bytes:
+    """For small side data."""
+    return zstandard.compress(data, 1)
+
+
+def inflate(data: Buffer, max_size: int) -> bytes:
+    try:
+        if not 0 <= zstandard.frame_content_size(data) <= max_size:
+            raise FormatError("its side data declares an impossible size")
+        return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise FormatError(f"its side data is damaged ({error})") from None

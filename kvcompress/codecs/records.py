@@ -1,0 +1,89 @@
+"""The envelope around everything that we store: a tag, a checksum, a version, a header and a payload.
+
+The envelope is the same in every version. A reader can therefore tell damage from a newer format.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple, TypeVar
+
+import msgspec
+import xxhash
+
+from kvcompress.codecs.entropy import Buffer
+from kvcompress.core.errors import FormatError, InputError
+from kvcompress.core.tensor_file import newer_version
+
+Header = TypeVar("Header")
+
+VERSION = 1
+
+_UNCHECKED = struct.Struct("<4sQ")  # tag, checksum
+_SIZES = struct.Struct("<HII")  # version, header bytes, payload bytes
+ENVELOPE_BYTES = _UNCHECKED.size + _SIZES.size
+
+
+class Record(NamedTuple):
+    """A record's bytes, of the size that its envelope declares."""
+
+    data: memoryview
+
+    @property
+    def tag(self) -> bytes:
+        return bytes(self.data[:4])
+
+    @property
+    def checksum(self) -> bytes:
+        return bytes(self.data[4 : _UNCHECKED.size])
+
+    def open(self, tag: bytes, header_type: type[Header]) -> tuple[Header, memoryview]:
+        """Verifies the record, and returns its header and payload."""
+        if self.tag != tag:
+            raise FormatError(f"it is tagged {self.tag!r} instead of {tag!r}")
+        if xxhash.xxh3_64_intdigest(self.data[_UNCHECKED.size :]) != int.from_bytes(self.checksum, "little"):
+            raise FormatError("its checksum does not match")
+        version, header_bytes, _ = _SIZES.unpack_from(self.data, _UNCHECKED.size)
+        if version > VERSION:
+            raise newer_version("it", version, VERSION)
+        payload_start = ENVELOPE_BYTES + header_bytes
+        try:
+            header = msgspec.msgpack.decode(self.data[ENVELOPE_BYTES:payload_start], type=header_type)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise FormatError(f"its header is invalid ({error})") from None
+        return header, self.data[payload_start:]
+
+
+def pack_record(tag: bytes, header: object, payload: Buffer = b"") -> bytes:
+    packed = msgspec.msgpack.encode(header)
+    if len(payload) >= 2**32:
+        raise InputError("a frame would pass 4 GiB; use fewer tokens per frame")
+    sizes = _SIZES.pack(VERSION, len(packed), len(payload))
+    checksum = xxhash.xxh3_64(sizes + packed)
+    checksum.update(payload)
+    return b"".join([_UNCHECKED.pack(tag, checksum.intdigest()), sizes, packed, payload])
+
+
+def _declared_size(envelope: Buffer, available: int) -> int:
+    if len(envelope) >= ENVELOPE_BYTES:
+        _, header_bytes, payload_bytes = _SIZES.unpack_from(envelope, _UNCHECKED.size)
+        size: int = ENVELOPE_BYTES + header_bytes + payload_bytes
+        if size <= available:
+            return size
+    raise FormatError("it is cut short")
+
+
+def split_records(data: Buffer) -> Iterator[Record]:
+    """The records that fill `data`, without copying. None is verified yet."""
+    rest = memoryview(data)
+    while rest:
+        size = _declared_size(rest, len(rest))
+        yield Record(rest[:size])
+        rest = rest[size:]
+
+
+def read_record(file: BinaryIO, file_size: int) -> Record:
+    """The next record of a file, not yet verified. A damaged size never causes a large allocation."""
+    start = file.tell()
+    size = _declared_size(file.read(ENVELOPE_BYTES), file_size - start)
+    file.seek(start)
+    return next(split_records(file.read(size)))

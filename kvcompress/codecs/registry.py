@@ -1,0 +1,66 @@
+"""The known codecs, and the strings that name one with its settings."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from kvcompress.codecs.base import Codec, Settings
+from kvcompress.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from kvcompress.codecs.transform.profile_home import ProfileLike
+    from kvcompress.core.layout import Layout
+
+DEFAULT_CODEC = "lossless"
+
+_CODECS = {
+    "none": "kvcompress.codecs.raw:RawCodec",
+    "lossless": "kvcompress.codecs.lossless:LosslessCodec",
+    "transform": "kvcompress.codecs.transform.codec:TransformCodec",
+}
+
+
+class CodecSpec(NamedTuple):
+    codec_type: type[Codec]
+    settings: Settings
+
+
+def codec_names() -> list[str]:
+    return list(_CODECS)
+
+
+def parse_spec(text: str) -> CodecSpec:
+    """Checks `name[:item,...]`, an item being a preset or `key=value`. Needs no profile."""
+    name, colon, items = (part.strip() for part in text.partition(":"))
+    if name not in _CODECS:
+        raise UsageError(f"unknown codec {name!r}; choose from {', '.join(codec_names())}")
+    codec_type: type[Codec] = resolve_name(_CODECS[name])
+
+    options: dict[str, str] = {}
+    for item in items.split(",") if colon else ():
+        key, value = (part.strip() for part in (item if "=" in item else f"preset={item}").split("=", 1))
+        if key not in codec_type.settings_type.__struct_fields__:
+            known = ", ".join(codec_type.settings_type.__struct_fields__) or "no options"
+            raise UsageError(f"codec {text!r}: unknown option {item.strip()!r}; {name} takes {known}")
+        if key in options:
+            raise UsageError(f"codec {text!r}: {key} is given twice")
+        options[key] = value
+    try:
+        return CodecSpec(codec_type, msgspec.convert(options, codec_type.settings_type, strict=False))
+    except msgspec.ValidationError as error:
+        raise UsageError(f"codec {text!r}: {error}".replace("`$.", "`")) from None
+
+
+def codec_for(layout: Layout, codec: str | Codec = DEFAULT_CODEC, profile: ProfileLike | None = None) -> Codec:
+    """The codec that compresses caches like `layout`. If it needs a profile and has none, one is looked for."""
+    if isinstance(codec, Codec):
+        return codec
+    spec = parse_spec(codec)
+    if not spec.codec_type.needs_profile:
+        return spec.codec_type(spec.settings)
+    from kvcompress.codecs.transform.profile_home import profile_for_cache
+
+    return spec.codec_type(spec.settings, profile_for_cache(layout, profile))

@@ -1,0 +1,1 @@
+"""The transform codec: Fisher-weighted principal components, one step size, and entropy coding."""

@@ -1,0 +1,180 @@
+"""The profile: all that the transform codec knows about one model."""
+
+import hashlib
+import threading
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import msgspec
+import torch
+from safetensors.torch import save_file
+
+from kvcompress.codecs.entropy import MAX_SYMBOLS, TOTAL_FREQUENCY, EntropyCoder
+from kvcompress.codecs.transform.profile_info import (
+    CREATED_KEY,
+    ID_KEY,
+    INFO_KEY,
+    ProfileHeader,
+    ProfileInfo,
+    read_profile_header,
+)
+from kvcompress.codecs.transform.rows import Ropes
+from kvcompress.codecs.transform.tables import TABLES
+from kvcompress.core.errors import FormatError, MismatchError
+from kvcompress.core.files import PathLike, whole_output
+from kvcompress.core.layout import Layout, span
+from kvcompress.core.tensor_file import open_tensors, os_errors
+from kvcompress.core.tensors import bytes_of, is_finite
+
+
+class Matrix(NamedTuple):
+    """A group's fused transform, one way: `mean` is `[width]`, and `weights` is `[components, width]`."""
+
+    mean: torch.Tensor
+    weights: torch.Tensor
+
+
+class Profile:
+    """Named by a hash of its contents. docs/format.md lists its tensors."""
+
+    def __init__(self, header: ProfileHeader, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.header, self.tensors = header, dict(tensors)
+        self.id, self.info = header.id, header.info
+        self.shape = self.info.shape.unpack()
+        self._check_structure()
+        self.groups = [tuple(group) for group in self.info.groups]
+        self.ropes: Ropes = {
+            index: {name: self.info.ropes[number] for name, number in named.items()}
+            for index, named in self.info.rotated.items()
+        }
+        self._fused: dict[tuple[int, bool, torch.device], Matrix] = {}
+        self._fusing = threading.Lock()
+
+    @classmethod
+    def create(cls, info: ProfileInfo, tensors: Mapping[str, torch.Tensor]) -> Self:
+        text = msgspec.json.encode(info).decode()
+        return cls(ProfileHeader(_content_id(text, tensors), datetime.now(UTC).isoformat(), info, text), tensors)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        header = read_profile_header(path)
+        with open_tensors(path, "profile", "pt") as file:
+            names = file.keys()
+            # Copied, so that the profile outlives changes to the file.
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+        try:
+            if _content_id(header.info_json, tensors) != header.id:
+                raise FormatError("its contents do not match its id")
+            return cls(header, tensors)
+        except FormatError as error:
+            raise FormatError(f"the profile {path} is damaged: {error}") from None
+
+    def save(self, path: PathLike) -> None:
+        metadata = {INFO_KEY: self.header.info_json, ID_KEY: self.id, CREATED_KEY: self.header.created}
+        with whole_output(path) as staged, os_errors(path):
+            mode = staged.stat().st_mode
+            save_file(self.tensors, staged, metadata)
+            staged.chmod(mode)  # the library makes its files private, whatever the umask
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def __repr__(self) -> str:
+        return f"Profile({self.id}, for {self.info.model or 'an unknown model'})"
+
+    @cached_property
+    def coder(self) -> EntropyCoder:
+        return EntropyCoder(self.tensors["tables.frequencies"].numpy(), self.tensors["tables.raw_bits"].numpy())
+
+    def spreads(self, group: int) -> torch.Tensor:
+        """`[components]` log-scale indices of the coefficients' standard deviations, largest first."""
+        return self.tensors[f"groups.{group}.spreads"]
+
+    def analysis(self, group: int, device: torch.device) -> Matrix:
+        """Coefficients are `weights @ (row - mean)`."""
+        return self._matrix(group, False, device)
+
+    def synthesis(self, group: int, device: torch.device) -> Matrix:
+        """A row is `coefficients @ weights + mean`."""
+        return self._matrix(group, True, device)
+
+    def _matrix(self, group: int, inverse: bool, device: torch.device) -> Matrix:
+        with self._fusing:
+            if (group, inverse, device) not in self._fused:
+                weights = self.tensors[f"groups.{group}.basis"].to(device, torch.float32)
+                means, at = [], 0
+                for index in self.groups[group]:
+                    mean, axes, scales = (
+                        self.tensors[f"layers.{index}.{name}"].to(device, torch.float32)
+                        for name in ("mean", "axes", "scales")
+                    )
+                    columns = weights[:, at : at + len(mean)]
+                    columns.copy_((columns / scales if inverse else columns * scales) @ axes)
+                    means.append(mean)
+                    at += len(mean)
+                self._fused[group, inverse, device] = Matrix(torch.cat(means), weights)
+            return self._fused[group, inverse, device]
+
+    def groups_in(self, layout: Layout) -> list[int]:
+        """The numbers of the groups that make up a cache. Raises unless this profile can code all of it."""
+        model = self.info.model
+        if model and layout.model and model.digest != layout.model.digest:
+            raise MismatchError(f"the cache is from {layout.model}, but profile {self.id} is for {model}")
+        held = {index: layer for index, layer in layout.layers.items() if layer.tensors}
+        problem = f"profile {self.id} (for {model or 'an unknown model'}) does not fit the cache's shape: "
+        if layout.num_layers != self.shape.num_layers:
+            raise MismatchError(f"{problem}it has {layout.num_layers} layers, not {self.shape.num_layers}")
+        for index, layer in held.items():
+            found = msgspec.structs.replace(layer, states=()).describe()
+            wanted = self.shape.layers[index].describe() if index in self.shape.layers else "nothing"
+            if found != wanted:
+                raise MismatchError(f"{problem}layer {index} holds {found}, not {wanted}")
+        numbers = [number for number, group in enumerate(self.groups) if not held.keys().isdisjoint(group)]
+        for group in (self.groups[number] for number in numbers):
+            if len({held[index].tokens if index in held else None for index in group}) > 1:
+                raise MismatchError(f"{problem}layers {span(group)} are coded together and must hold the same tokens")
+        return numbers
+
+    def _check_structure(self) -> None:
+        info, layers = self.info, self.shape.layers
+        if sorted(index for group in info.groups for index in group) != list(layers):
+            raise FormatError("its groups do not match its layers")
+        if not all(group and group == sorted(group) for group in info.groups):
+            raise FormatError("a group is empty or out of order")
+        for index, named in info.rotated.items():
+            widths = {tensor.name: tensor.width for tensor in layers[index].tensors} if index in layers else {}
+            for name, number in named.items():
+                if number >= len(info.ropes) or info.ropes[number].end > widths.get(name, -1):
+                    raise FormatError(f"its RoPE does not fit layer {index}")
+
+        expected = {
+            "tables.frequencies": (torch.int32, (TABLES, MAX_SYMBOLS)),
+            "tables.raw_bits": (torch.uint8, (TABLES,)),
+        }
+        for index, layer in layers.items():
+            expected[f"layers.{index}.axes"] = (torch.float16, (layer.row_width, layer.row_width))
+            for name in ("mean", "scales"):
+                expected[f"layers.{index}.{name}"] = (torch.float32, (layer.row_width,))
+        for number, group in enumerate(info.groups):
+            width = sum(layers[index].row_width for index in group)
+            expected[f"groups.{number}.basis"] = (torch.float16, (width, width))
+            expected[f"groups.{number}.spreads"] = (torch.int16, (width,))
+        for name, (dtype, shape) in expected.items():
+            tensor = self.tensors.get(name)
+            if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
+                raise FormatError(f"its tensor {name} is missing, or has another type or shape")
+            if (dtype.is_floating_point and not is_finite(tensor)) or (name.endswith("scales") and (tensor <= 0).any()):
+                raise FormatError(f"its tensor {name} holds impossible values")
+        if (self.tensors["tables.frequencies"].sum(1) != TOTAL_FREQUENCY).any():
+            raise FormatError("its tables are invalid")
+
+
+def _content_id(info_json: str, tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256(info_json.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(bytes_of(tensors[name]))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,129 @@
+"""Where profiles are kept, and how the right one is found. A kept profile is never overwritten."""
+
+import os
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import platformdirs
+
+from kvcompress.codecs.transform.profile import Profile
+from kvcompress.codecs.transform.profile_info import ProfileHeader, read_profile_header
+from kvcompress.core.errors import FormatError, ProfileError, UnsupportedError
+from kvcompress.core.files import PathLike
+from kvcompress.core.layout import Layout, ModelId
+from kvcompress.core.progress import log
+
+# A profile, its file, or the id of a kept one.
+ProfileLike = Profile | PathLike
+
+_ID = re.compile("[0-9a-f]{16}")
+
+
+def profile_folder(quick: bool = False) -> Path:
+    home = Path(os.environ.get("KVCOMPRESS_HOME") or platformdirs.user_data_dir("kvcompress", False)).expanduser()
+    return home / ("quick-profiles" if quick else "profiles")
+
+
+def require_writable_home(quick: bool) -> None:
+    """So that a calibration fails before its work, not after."""
+    folder = profile_folder(quick)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ProfileError(f"cannot keep profiles in {folder} ({error.strerror}); set KVCOMPRESS_HOME") from None
+
+
+def keep_profile(profile: Profile) -> Path:
+    path = profile_folder(profile.info.calibration.quick) / f"{profile.id}.safetensors"
+    if not path.exists():
+        profile.save(path)
+    return path
+
+
+def kept_path(profile_id: str) -> Path | None:
+    if not _ID.fullmatch(profile_id):  # ids come from files, and must not name other paths
+        return None
+    paths = (profile_folder(quick) / f"{profile_id}.safetensors" for quick in (False, True))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def load_profile(profile: ProfileLike) -> Profile:
+    """From a file, or by the id of a kept profile. The last ones loaded stay in memory."""
+    if isinstance(profile, Profile):
+        return profile
+    path = Path(profile) if Path(profile).exists() else kept_path(os.fspath(profile))
+    if path is None:
+        raise ProfileError(f"the profile {profile} is neither a file nor the id of one in {profile_folder()}")
+    status = path.stat()
+    return _load_once(path.absolute(), status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=2)
+def _load_once(path: Path, _size: int, _changed: int) -> Profile:
+    return Profile.load(path)
+
+
+def profile_with_id(needed: str, given: ProfileLike | None = None) -> Profile:
+    """The profile that some frames were written with. No other can read them."""
+    source = kept_path(needed) if given is None else given
+    if source is None:
+        raise ProfileError(
+            f"it needs profile {needed}, which is not in {profile_folder()}; give that profile's file with --profile "
+            "(a new `kvcompress calibrate --model MODEL` makes another, which cannot read it)"
+        )
+    profile = load_profile(source)
+    if profile.id != needed:
+        raise ProfileError(f"it needs profile {needed}, but was given profile {profile.id}")
+    return profile
+
+
+def profile_for_model(model: ModelId, quick: bool = False) -> Profile | None:
+    """The model's newest full profile, or its newest quick one if that is asked for."""
+    for path, header in _newest_first(quick):
+        if header.info.model and header.info.model.digest == model.digest:
+            return load_profile(path)
+    return None
+
+
+def profile_for_cache(layout: Layout, given: ProfileLike | None = None) -> Profile:
+    """`given`, or else the newest full profile of the cache's model, or of the one model that has its shape."""
+    if given is not None:
+        return load_profile(given)
+    profile = profile_for_model(layout.model) if layout.model else _profile_for_shape(layout)
+    if profile is None:
+        subject = layout.model or "a cache of this shape"
+        command = f"kvcompress calibrate --model {shlex.quote(layout.model.name) if layout.model else 'MODEL'}"
+        raise ProfileError(
+            f"there is no profile for {subject} in {profile_folder()}; give --profile, or run: {command}"
+        )
+    return profile
+
+
+def _profile_for_shape(layout: Layout) -> Profile | None:
+    newest: dict[str | None, tuple[Path, ProfileHeader]] = {}
+    for path, header in _newest_first(quick=False):
+        if layout.shape_difference(header.info.shape.unpack()) is None:
+            newest.setdefault(header.info.model.digest if header.info.model else None, (path, header))
+    if len(newest) > 1:
+        choices = ", ".join(f"{header.id} for {header.info.model}" for _, header in newest.values())
+        raise ProfileError(
+            f"the cache names no model, and several have its shape; give --profile with one of {choices}"
+        )
+    return next((load_profile(path) for path, _ in newest.values()), None)
+
+
+def _newest_first(quick: bool) -> list[tuple[Path, ProfileHeader]]:
+    return sorted(_kept(quick), key=lambda kept: kept[1].created, reverse=True)
+
+
+def _kept(quick: bool) -> Iterator[tuple[Path, ProfileHeader]]:
+    for path in profile_folder(quick).glob("*.safetensors"):
+        try:
+            yield path, read_profile_header(path)
+        except (FormatError, UnsupportedError, OSError) as error:
+            log.warning("Passing over a kept profile: %s", error)

@@ -1,0 +1,1 @@
+"""Calibration of the transform codec on a Transformers model."""

@@ -1,0 +1,96 @@
+"""Calls a model, whichever version of Transformers it is from, and knows which inputs it cannot take."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from kvcompress.core.cache import check_vocabulary
+from kvcompress.core.errors import InputError, UnsupportedError
+
+# A causal language model, or a wrapper that forwards to one. Transformers' own hints do not cover what both offer.
+Model = Any
+Tokenizer = Any
+
+
+@cache
+def _parameters(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def cache_argument(model: Model) -> str:
+    """Chosen by signature, since a `forward` that lacks the name ignores it silently."""
+    for name in ("cache", "past_key_values"):
+        if name in _parameters(type(model).forward):
+            return name
+    raise UnsupportedError(f"{type(model).__name__} takes no KV cache")
+
+
+def text_config(model: Model) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def new_cache(model: Model) -> DynamicCache:
+    if model.config.is_encoder_decoder:
+        raise UnsupportedError("encoder-decoder models are not supported: their cache depends on the encoder's input")
+    return DynamicCache(config=model.config)
+
+
+def forward(model: Model, ids: torch.Tensor, past: DynamicCache, last: int = 1, **inputs: torch.Tensor) -> torch.Tensor:
+    """Adds `[batch, tokens]` ids to `past`, and returns the float32 `[batch, last, vocabulary]` logits."""
+    arguments: dict[str, Any] = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    arguments[cache_argument(model)] = past
+    if "logits_to_keep" in _parameters(type(model).forward):
+        arguments["logits_to_keep"] = last
+    logits: torch.Tensor = model(input_ids=ids.to(model.device), use_cache=True, return_dict=True, **arguments).logits
+    return logits[:, -last:].float()
+
+
+@contextmanager
+def evaluating(model: Model) -> Iterator[None]:
+    """Turns dropout off, and puts each module's mode back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def context_length(model: Model) -> int | None:
+    """How many positions the model was made for and computes alike whatever follows them, if its config says."""
+    config = text_config(model)
+    for rope in _rope_settings(config):
+        if rope.get("rope_type") == "longrope":
+            return int(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
+    length: int | None = getattr(config, "max_position_embeddings", None)
+    return length
+
+
+def check_prompt(model: Model, ids: torch.Tensor, new_tokens: int = 0) -> None:
+    """Raises, in place of an index error deep in the model, if it cannot take `[tokens]` ids and so many more."""
+    check_vocabulary(ids, model.get_input_embeddings().weight.shape[0])
+    length, ropes = context_length(model), _rope_settings(text_config(model))
+    if length is None:
+        return
+    if not ropes and len(ids) + new_tokens > length:
+        more = f" and {new_tokens} new ones" if new_tokens else ""
+        raise InputError(f"the prompt's {len(ids)} tokens{more} do not fit the model's {length} positions")
+    for kind in (str(rope.get("rope_type")) for rope in ropes):
+        if len(ids) > length and (kind == "longrope" or "dynamic" in kind):
+            raise UnsupportedError(
+                f"the prompt has {len(ids)} tokens, and past {length} this model's {kind} RoPE makes a prefix's keys "
+                "depend on the total length, so a cache cannot be reused"
+            )
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    """One for the model, or one for each type of layer."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    return [value for value in settings.values() if isinstance(value, dict)] or ([settings] if settings else [])

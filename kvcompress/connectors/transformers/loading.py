@@ -1,0 +1,69 @@
+"""Loads a model and its tokenizer, with the options that every command shares."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from kvcompress.connectors.transformers.forward import Model, Tokenizer
+from kvcompress.connectors.transformers.identity import set_identity
+from kvcompress.connectors.transformers.options import ModelOptions
+from kvcompress.core.dtypes import torch_dtype
+from kvcompress.core.errors import ModelError, UnsupportedError, UsageError
+
+
+class LoadedModel(NamedTuple):
+    model: Model
+    tokenizer: Tokenizer
+    cache_dtype: torch.dtype
+
+
+def load_model(options: ModelOptions) -> LoadedModel:
+    dtype, cache_dtype = (torch_dtype(name) if name else None for name in (options.dtype, options.cache_dtype))
+    if dtype is not None and dtype.itemsize == 1:
+        raise UsageError("a model cannot compute in fp8; give it as --cache-dtype")
+    device = _choose_device(options)
+    source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+
+    config = _load(AutoConfig, options.model, **source)
+    if config.is_encoder_decoder:
+        raise UnsupportedError(f"{options.model} is an encoder-decoder model; only decoder-only ones are supported")
+    stored_dtype = config.dtype or torch.float32
+    compute_dtype = dtype or (stored_dtype if _is_fast(stored_dtype, device) else torch.float32)
+    tokenizer = _load(AutoTokenizer, options.model, **source)
+    device_map = options.device_map or (None if device.type == "cpu" else device)
+    model = _load(AutoModelForCausalLM, options.model, dtype=compute_dtype, device_map=device_map, **source)
+    if options.model_id is not None:
+        set_identity(model, options.model_id)
+    return LoadedModel(model.eval(), tokenizer, cache_dtype or dtype or stored_dtype)
+
+
+def _load(loader: Any, name: str, **options: Any) -> Any:
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise ModelError(f"cannot load the model {name}: there is no such folder")
+    try:
+        return loader.from_pretrained(name, **options)
+    except Exception as error:  # loaders raise many types, from several libraries
+        raise ModelError(f"cannot load the model {name}: {' '.join(str(error).split())}") from error
+
+
+def _choose_device(options: ModelOptions) -> torch.device:
+    if options.device and options.device_map:
+        raise UsageError("give --device or --device-map, not both")
+    if options.device is None:
+        accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        return accelerator or torch.device("cpu")
+    try:
+        return torch.empty(0, device=options.device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"cannot use the device {options.device!r}: {str(error).splitlines()[0]}") from None
+
+
+def _is_fast(dtype: torch.dtype, device: torch.device) -> bool:
+    """Without instructions for them, a CPU multiplies 16-bit floats several times slower than 32-bit ones."""
+    if device.type != "cpu" or dtype == torch.float32:
+        return True
+    features = torch.cpu.get_capabilities()
+    wanted = ("avx512_bf16", "amx_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
+    return any(features.get(name) for name in wanted)

@@ -1,0 +1,33 @@
+"""The one family of errors. Each message names its cause, and is fit to show to a user as it is."""
+
+
+class KVCompressError(Exception):
+    """The base of every error that kvcompress raises on purpose."""
+
+
+class UsageError(KVCompressError, ValueError):
+    """An argument or option is wrong, whatever the data."""
+
+
+class InputError(KVCompressError, ValueError):
+    """A cache, prompt or data file cannot be used as it is."""
+
+
+class FormatError(KVCompressError):
+    """Stored bytes are damaged, cut short, or not of the expected kind."""
+
+
+class UnsupportedError(KVCompressError):
+    """The input is sound, but this version cannot handle it: a newer format, or a kind of model."""
+
+
+class ProfileError(KVCompressError):
+    """The profile that a codec needs is missing, or another one was given."""
+
+
+class MismatchError(KVCompressError):
+    """A cache does not belong with the model, profile or prompt that it was given."""
+
+
+class ModelError(KVCompressError):
+    """A model or its tokenizer could not be loaded."""

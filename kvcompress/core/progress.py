@@ -1,0 +1,26 @@
+"""Progress of long work, on standard error."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+log = logging.getLogger("kvcompress")
+
+_LINES_PER_TASK = 4
+
+
+def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    """Yields `items` under a bar on a terminal. Elsewhere it logs a few lines at level INFO."""
+    if sys.stderr.isatty():
+        from rich import progress
+        from rich.console import Console
+
+        yield from progress.track(items, description, total, console=Console(stderr=True))
+        return
+    for done, item in enumerate(items, 1):
+        yield item
+        if done * _LINES_PER_TASK // total > (done - 1) * _LINES_PER_TASK // total:
+            log.info("%s: %d of %d", description, done, total)

@@ -1,0 +1,51 @@
+"""Opens safetensors files, with our errors in place of the library's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+
+from kvcompress.core.errors import FormatError, UnsupportedError
+from kvcompress.core.files import PathLike, require_file
+
+Header = TypeVar("Header")
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def open_tensors(path: PathLike, kind: str, framework: str = "numpy") -> Any:
+    """`kind` says what the file should be, for messages. With the default framework, torch is not imported."""
+    try:
+        return safe_open(require_file(path), framework)
+    except SafetensorError as error:
+        raise FormatError(f"{path} is not a {kind}, or is damaged or cut short ({error})") from None
+
+
+def parse_header(text: str, header_type: type[Header], newest_version: int, path: PathLike) -> Header:
+    """Reads the JSON that we keep in a file's metadata."""
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version > newest_version:
+            raise newer_version(str(path), version, newest_version)
+        return msgspec.json.decode(text, type=header_type)
+    except msgspec.DecodeError as error:
+        raise FormatError(f"the metadata of {path} is damaged ({error})") from None
+
+
+def newer_version(what: str, version: int, newest: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"{what} has format version {version}, but this kvcompress reads up to version {newest}; upgrade kvcompress"
+    )
+
+
+@contextmanager
+def os_errors(path: PathLike) -> Iterator[None]:
+    """The library reports a failed write, such as to a full disk, with an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Measures what compression costs in answer quality."""

@@ -1,0 +1,52 @@
+// What every coder here shares: byte buffers and the error for bytes that do not decode.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+static_assert(std::endian::native == std::endian::little, "the formats are little-endian");
+
+namespace kvc {
+
+using Bytes = std::vector<uint8_t>;
+using ByteView = std::span<const uint8_t>;
+
+struct DamagedStream : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+template <class T>
+T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Scratch space that is not zeroed, since it is written before it is read.
+template <class T>
+std::unique_ptr<T[]> scratch(size_t count) {
+  return std::unique_ptr<T[]>(new T[count]);
+}
+
+// Calls `visit` with the index of each byte equal to `wanted`, in order. Quick where they are rare.
+template <class Visit>
+void for_each_match(const uint8_t* bytes, size_t count, uint8_t wanted, Visit visit) {
+  for (size_t at = 0; at < count; ++at) {
+    const void* match = std::memchr(bytes + at, wanted, count - at);
+    if (!match) return;
+    at = static_cast<const uint8_t*>(match) - bytes;
+    visit(at);
+  }
+}
+
+}  // namespace kvc

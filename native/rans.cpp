@@ -1,0 +1,107 @@
+// Everything about a rANS stream but its inner loops: tables, framing and the choice of kernel.
+#include "rans.h"
+
+#include <algorithm>
+
+namespace kvc {
+
+namespace {
+
+constexpr unsigned kMaxRawBits = 24;
+constexpr size_t kStateBytes = kLanes * sizeof(uint32_t);
+
+void build_search_tree(Table& table) {
+  table.depth = std::bit_width(table.size - 1);
+  for (unsigned level = 0; level < table.depth; ++level) {
+    for (unsigned path = 0; path < 1u << level; ++path) {
+      unsigned symbol = 1u << (table.depth - 1 - level);
+      for (unsigned k = 0; k < level; ++k) symbol |= (path >> k & 1) << (table.depth - 1 - k);
+      table.tree[level][path] = int16_t(int(table.start[symbol]) - 1 - 0x8000);
+    }
+  }
+}
+
+}  // namespace
+
+Table::Table(const uint16_t* frequencies, unsigned raw_bits) : raw_bits(raw_bits) {
+  start[0] = 0;
+  for (unsigned symbol = 0; symbol < kMaxSymbols; ++symbol) {
+    const uint16_t frequency = frequencies[symbol];
+    if (frequency && size++ != symbol) throw std::invalid_argument("a table's zero frequencies must come last");
+    start[symbol + 1] = start[symbol] + frequency;
+    byte_planes[0][symbol] = uint8_t(frequency);
+    byte_planes[1][symbol] = uint8_t(frequency >> 8);
+    byte_planes[2][symbol] = uint8_t(start[symbol]);
+    byte_planes[3][symbol] = uint8_t(start[symbol] >> 8);
+  }
+  if (start[kMaxSymbols] != kTotal) throw std::invalid_argument("a table's frequencies must sum to 65536");
+  if (raw_bits > kMaxRawBits) throw std::invalid_argument("a table may have at most 24 raw bits");
+  for (unsigned high = 0, symbol = 0; high < 256; ++high) {
+    while (start[symbol + 1] <= high << 8) ++symbol;
+    first_guess[high] = uint8_t(symbol);
+  }
+  build_search_tree(*this);
+}
+
+const std::vector<const Kernel*>& available_kernels() {
+  static const auto kernels = [] {
+    std::vector<const Kernel*> found;
+#ifdef KVC_HAS_AVX2_KERNEL
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt")) found.push_back(&kAvx2Kernel);
+#endif
+    found.push_back(&kScalarKernel);
+    return found;
+  }();
+  return kernels;
+}
+
+const Kernel& kernel_named(const std::string& name) {
+  for (const Kernel* kernel : available_kernels())
+    if (name == kernel->name) return *kernel;
+  throw std::invalid_argument("this processor has no kernel named " + name);
+}
+
+size_t total_length(Runs runs) {
+  size_t total = 0;
+  for (const Run& run : runs) total += run.length;
+  return total;
+}
+
+void encode_symbols(const uint8_t* symbols, Runs runs, const Kernel& kernel, Bytes& append_to) {
+  size_t count = 0;
+  for (const Run& run : runs) {
+    uint8_t largest = 0;
+    for (size_t i = 0; i < run.length; ++i) largest = std::max(largest, symbols[count + i]);
+    if (largest >= run.table->size) throw std::invalid_argument("a symbol is not in its table");
+    count += run.length;
+  }
+  const auto buffer = scratch<uint16_t>(kWordSlack + count);  // a symbol emits at most one word
+  uint16_t* end = buffer.get() + kWordSlack + count;
+  uint32_t states[kLanes];
+  std::fill_n(states, kLanes, kTotal);
+  const uint16_t* words = kernel.encode(symbols + count, runs, states, end);
+
+  const size_t at = append_to.size(), word_bytes = (end - words) * sizeof(uint16_t);
+  append_to.resize(at + kStateBytes + word_bytes);
+  std::memcpy(append_to.data() + at, states, kStateBytes);
+  std::memcpy(append_to.data() + at + kStateBytes, words, word_bytes);
+}
+
+void decode_symbols(ByteView stream, Runs runs, const Kernel& kernel, uint8_t* symbols) {
+  if (stream.size() < kStateBytes || stream.size() % 2) throw DamagedStream("the entropy-coded stream is cut short");
+  uint32_t states[kLanes];
+  std::memcpy(states, stream.data(), kStateBytes);
+
+  // The padded copy lets kernels check their position once a step instead of once a word.
+  const size_t count = (stream.size() - kStateBytes) / 2;
+  const auto words = scratch<uint16_t>(count + kWordSlack);
+  std::memcpy(words.get(), stream.data() + kStateBytes, count * 2);
+  std::fill_n(words.get() + count, kWordSlack, 0);
+
+  const uint16_t* end = words.get() + count;
+  const bool used_every_word = kernel.decode(words.get(), end, runs, states, symbols) == end;
+  if (!used_every_word || std::count(states, states + kLanes, kTotal) != kLanes)
+    throw DamagedStream("the entropy-coded stream does not match its tables");
+}
+
+}  // namespace kvc

@@ -1,0 +1,68 @@
+// Interleaved rANS over small alphabets. docs/format.md specifies the stream.
+#pragma once
+
+#include <string>
+
+#include "bytes.h"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define KVC_HAS_AVX2_KERNEL 1
+#endif
+
+namespace kvc {
+
+// Two AVX2 registers of 16-bit words. More lanes would hide more latency, at 4 bytes each per stream.
+constexpr size_t kLanes = 32;
+// A table this small fits in registers, so lookups are shuffles: gathers are slow on many processors.
+constexpr size_t kMaxSymbols = 32;
+// Frequencies sum to 2^16, so a near-certain symbol costs as little as 0.00002 bits. A state lies in
+// [2^16, 2^32): its low word is the slot, and its high word is what the frequency multiplies.
+constexpr uint32_t kTotal = 1u << 16;
+// A kernel may touch this many words outside a stream; its caller pads the buffer by as much.
+constexpr size_t kWordSlack = kLanes;
+
+struct Table {
+  Table(const uint16_t* frequencies, unsigned raw_bits);
+
+  unsigned size = 0;  // symbols in use
+  unsigned raw_bits;  // low bits of an integer that bypass the table
+  uint32_t start[kMaxSymbols + 1];
+  uint8_t first_guess[256];  // the first symbol whose slots can have this high byte
+
+  // For vector decoding: a binary search, one row per level. An entry is the last slot before its
+  // branch, less 2^15 for signed comparison. Bit k of an entry's index is the branch taken at level k.
+  unsigned depth;
+  int16_t tree[5][16] = {};
+  // For vector encoding: the low and high bytes of each frequency, then of each start.
+  uint8_t byte_planes[4][kMaxSymbols];
+};
+
+struct Run {
+  const Table* table;
+  size_t length;
+};
+using Runs = std::span<const Run>;
+
+struct Kernel {
+  const char* name;
+  // Codes the symbols that end at `symbols_end`, last first. Words grow down from `words`; returns their start.
+  uint16_t* (*encode)(const uint8_t* symbols_end, Runs runs, uint32_t* states, uint16_t* words);
+  // Returns the first unread word, which lies past `words_end` if the words ran out.
+  const uint16_t* (*decode)(const uint16_t* words, const uint16_t* words_end, Runs runs, uint32_t* states,
+                            uint8_t* symbols);
+};
+
+extern const Kernel kScalarKernel;
+#ifdef KVC_HAS_AVX2_KERNEL
+extern const Kernel kAvx2Kernel;
+#endif
+
+// The kernels that this processor runs, fastest first.
+const std::vector<const Kernel*>& available_kernels();
+const Kernel& kernel_named(const std::string& name);
+
+size_t total_length(Runs runs);
+void encode_symbols(const uint8_t* symbols, Runs runs, const Kernel& kernel, Bytes& append_to);
+void decode_symbols(ByteView stream, Runs runs, const Kernel& kernel, uint8_t* symbols);
+
+}  // namespace kvc
