@@ -76,7 +76,10 @@ def profile_with_id(needed: str, given: ProfileLike | None = None) -> Profile:
             f"it needs profile {needed}, which is not in {profile_folder()}; give that profile's file with --profile "
             "(a new `kvcompress calibrate --model MODEL` makes another, which cannot read it)"
         )
-    profile = load_profile(source)
+    try:
+        profile = load_profile(source)
+    except (ProfileError, FormatError) as error:
+        raise ProfileError(f"it needs profile {needed}, but {error}") from None
     if profile.id != needed:
         raise ProfileError(f"it needs profile {needed}, but was given profile {profile.id}")
     return profile

@@ -62,4 +62,4 @@ def _prior() -> NDArray[np.float64]:
     # The codes below a symbol's first are the integers from -(first // 2) to (first - 1) // 2.
     first = np.arange(MAX_SYMBOLS) << RAW_BITS[:, None].astype(np.int64)
     from_symbol_on = above(first // 2 + 0.5) + above((first - 1) // 2 + 0.5)
-    return np.asarray(-np.diff(from_symbol_on, append=0)).clip(0)
+    return np.asarray(-np.diff(from_symbol_on, append=0).clip(max=0), np.float64)

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+from safetensors import safe_open
+from safetensors.torch import save_file
+from support.caches import MODEL, correlated_cache, synthetic_profile
+
+import kvcompress as kvc
+from kvcompress.codecs.transform.profile_home import keep_profile, profile_for_cache
+from kvcompress.core.layout import ModelId
+
+OTHER = ModelId("org/other", "1" * 32)
+
+
+def test_a_profile_keeps_its_id_and_its_results_in_a_file(profile, tmp_path):
+    profile.save(tmp_path / "p")
+    assert kvc.Profile.load(tmp_path / "p").id == profile.id
+    cache = correlated_cache(50)
+    assert kvc.compress(cache, "transform", profile=tmp_path / "p") == kvc.compress(cache, "transform", profile=profile)
+
+
+def test_a_kept_profile_is_found_by_id_by_model_and_by_shape(profile, home):
+    assert keep_profile(profile).is_relative_to(home)
+    for cache, given in (
+        (correlated_cache(9), profile.id),
+        (correlated_cache(9), None),
+        (correlated_cache(9, model=None), None),
+    ):
+        assert profile_for_cache(cache.layout, given).id == profile.id
+        assert kvc.decompress(kvc.compress(cache, "transform", profile=given)).tokens == 9
+
+
+def test_the_newest_full_profile_is_chosen_and_older_ones_still_decode(profile, home):
+    keep_profile(profile)
+    old = kvc.compress(correlated_cache(9), "transform")
+    newer, quick = synthetic_profile(seed=1), synthetic_profile(seed=2, quick=True)
+    assert keep_profile(newer).parent != keep_profile(quick).parent
+    assert profile_for_cache(correlated_cache(9).layout).id == newer.id
+    assert kvc.decompress(old).tokens == 9
+    assert kvc.decompress(kvc.compress(correlated_cache(9), "transform", profile=quick)).tokens == 9
+
+
+def test_a_kept_profile_is_never_overwritten(profile, home):
+    before = keep_profile(profile).stat()
+    assert keep_profile(profile).stat().st_ino == before.st_ino
+
+
+def test_a_shape_that_several_models_have_is_not_guessed(profile, home):
+    other = synthetic_profile(OTHER)
+    keep_profile(profile), keep_profile(other)
+    with pytest.raises(kvc.ProfileError, match="several have its shape") as error:
+        kvc.compress(correlated_cache(9, model=None), "transform")
+    assert profile.id in str(error.value) and other.id in str(error.value)
+    assert profile_for_cache(correlated_cache(9, model=MODEL).layout).id == profile.id
+
+
+def test_without_a_profile_the_command_to_run_is_given(profile, home):
+    keep_profile(profile)
+    with pytest.raises(kvc.ProfileError, match="run: kvcompress calibrate --model org/other"):
+        kvc.compress(correlated_cache(9, model=OTHER), "transform")
+
+
+def test_a_missing_or_wrong_profile_names_the_one_needed(profile, home):
+    data = kvc.compress(correlated_cache(9), "transform", profile=profile)
+    with pytest.raises(kvc.ProfileError, match=f"needs profile {profile.id}, which is not in"):
+        kvc.decompress(data)
+    wrong = synthetic_profile(seed=1)
+    with pytest.raises(kvc.ProfileError, match=f"needs profile {profile.id}, but was given profile {wrong.id}"):
+        kvc.decompress(data, profile=wrong)
+
+
+def test_an_unreadable_file_in_the_data_folder_is_passed_over(profile, home):
+    (keep_profile(profile).parent / "junk.safetensors").write_bytes(b"junk")
+    assert profile_for_cache(correlated_cache(9).layout).id == profile.id
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-9000] + b"\x55" + data[-8999:]])
+def test_a_damaged_profile_is_refused(profile, damage, tmp_path):
+    profile.save(tmp_path / "p")
+    (tmp_path / "p").write_bytes(damage((tmp_path / "p").read_bytes()))
+    with pytest.raises(kvc.FormatError, match="damaged"):
+        kvc.Profile.load(tmp_path / "p")
+
+
+def test_a_newer_profile_is_refused(profile, tmp_path):
+    profile.save(tmp_path / "p")
+    with safe_open(tmp_path / "p", "pt") as file:
+        metadata = file.metadata() | {"kvcompress.profile": json.dumps({"version": 7})}
+    save_file(profile.tensors, tmp_path / "newer", metadata)
+    with pytest.raises(kvc.UnsupportedError, match="version 7"):
+        kvc.Profile.load(tmp_path / "newer")
+
+
+def test_a_dump_is_not_a_profile(tmp_path):
+    kvc.save_dump(correlated_cache(3), tmp_path / "dump")
+    with pytest.raises(kvc.FormatError, match="is not a profile"):
+        kvc.Profile.load(tmp_path / "dump")

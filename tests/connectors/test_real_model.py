@@ -1,0 +1,43 @@
+"""The main job on SmolLM2-135M-Instruct."""
+
+import pytest
+import torch
+from support.models import TokenCounter
+
+import kvcompress as kvc
+from kvcompress.connectors.transformers.calibration.probes import hold_back
+from kvcompress.connectors.transformers.rope_probe import probe_ropes
+from kvcompress.eval.sample import SAMPLE
+
+
+@pytest.fixture(scope="module")
+def cache(smol):
+    model, tokenizer = smol
+    return kvc.extract(model, tokenizer(SAMPLE.context).input_ids, dtype=torch.bfloat16)
+
+
+def test_lossless_saves_a_third_and_gives_the_same_text(smol, cache):
+    model, tokenizer = smol
+    data = kvc.compress(cache)
+    assert cache.nbytes / len(data) > 1.5
+    ids = torch.tensor([cache.token_ids.tolist() + tokenizer("\n\nThe lighthouse was designed by").input_ids])
+    expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6)
+    with TokenCounter(model) as counter:
+        output = kvc.generate(model, ids, kvc.decompress(data), max_new_tokens=6)
+    assert output.equal(expected)
+    assert counter.tokens == output.shape[1] - 1 - cache.tokens
+
+
+def test_the_probe_finds_the_configured_rope(smol):
+    (rope,) = {rope for named in probe_ropes(smol[0]).values() for rope in named.values()}
+    assert not rope.interleaved
+    assert rope.frequencies == pytest.approx([100_000 ** (-pair / 32) for pair in range(32)], rel=1e-5)
+
+
+def test_even_a_rough_transform_beats_rounding_in_both_size_and_quality(smol, cache, home):
+    model, tokenizer = smol
+    kvc.calibrate(model, tokenizer, samples=8, sample_tokens=128, group_layers=2)
+    data = kvc.compress(cache, "transform")
+    divergence = hold_back(model, cache, tokenizer("\n\n" + SAMPLE.context[400:900]).input_ids).divergence
+    assert cache.nbytes / len(data) > 4
+    assert divergence(kvc.decompress(data)) < divergence(cache.to_dtype(torch.float8_e5m2))

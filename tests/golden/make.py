@@ -1,0 +1,27 @@
+"""Writes the golden files of a new format version: `PYTHONPATH=tests python tests/golden/make.py FOLDER`.
+
+A released version's files are never made again.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from support.caches import correlated_cache, odd_cache, synthetic_profile
+
+import kvcompress as kvc
+
+folder = Path(sys.argv[1])
+folder.mkdir()
+
+exact = odd_cache(300)
+exact.layers[0].tensors["key"][1, 7, :3] = torch.tensor([0, torch.nan, -torch.inf])
+kvc.save_dump(exact, folder / "exact.safetensors")
+for codec in ("none", "lossless"):
+    kvc.save(exact, folder / f"{codec}.kvc", codec)
+
+profile, cache = synthetic_profile(), correlated_cache(70, torch.float32)
+cache.layers[1].tensors["value"][0, 30] *= 200  # escapes
+profile.save(folder / "profile.safetensors")
+kvc.save(cache, folder / "transform.kvc", "transform:step=0.05", profile=profile, frame_tokens=50)
+kvc.save_dump(kvc.load(folder / "transform.kvc", profile=profile), folder / "transform.safetensors")
