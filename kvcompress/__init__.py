@@ -13,6 +13,7 @@ from kvcompress.core.errors import (
     MismatchError,
     ModelError,
     ProfileError,
+    StoreError,
     UnsupportedError,
     UsageError,
 )
@@ -21,14 +22,18 @@ if TYPE_CHECKING:
     from kvcompress.codecs.compression import compress, decompress, load, save
     from kvcompress.codecs.transform.profile import Profile
     from kvcompress.connectors.transformers.calibration.run import calibrate
-    from kvcompress.connectors.transformers.extraction import extract, from_transformers
+    from kvcompress.connectors.transformers.extraction import extract, from_transformers, gather
     from kvcompress.connectors.transformers.generation import generate
     from kvcompress.connectors.transformers.identity import identify, set_identity
     from kvcompress.connectors.transformers.injection import inject
+    from kvcompress.connectors.transformers.stored import namespace
     from kvcompress.core.cache import KVCache, Layer
     from kvcompress.core.dump import load_dump, save_dump
+    from kvcompress.core.shards import join, shard
     from kvcompress.eval.data import read_squad
     from kvcompress.eval.runner import evaluate
+    from kvcompress.storage.keys import Namespace
+    from kvcompress.storage.store import Store
 
 __all__ = [
     "FormatError",
@@ -38,8 +43,11 @@ __all__ = [
     "Layer",
     "MismatchError",
     "ModelError",
+    "Namespace",
     "Profile",
     "ProfileError",
+    "Store",
+    "StoreError",
     "UnsupportedError",
     "UsageError",
     "calibrate",
@@ -48,29 +56,37 @@ __all__ = [
     "evaluate",
     "extract",
     "from_transformers",
+    "gather",
     "generate",
     "identify",
     "inject",
+    "join",
     "load",
     "load_dump",
+    "namespace",
     "read_squad",
     "save",
     "save_dump",
     "set_identity",
+    "shard",
 ]
 
 _MODULES = {
     "codecs.compression": ("compress", "decompress", "load", "save"),
     "codecs.transform.profile": ("Profile",),
     "connectors.transformers.calibration.run": ("calibrate",),
-    "connectors.transformers.extraction": ("extract", "from_transformers"),
+    "connectors.transformers.extraction": ("extract", "from_transformers", "gather"),
     "connectors.transformers.generation": ("generate",),
     "connectors.transformers.identity": ("identify", "set_identity"),
     "connectors.transformers.injection": ("inject",),
+    "connectors.transformers.stored": ("namespace",),
     "core.cache": ("KVCache", "Layer"),
     "core.dump": ("load_dump", "save_dump"),
+    "core.shards": ("join", "shard"),
     "eval.data": ("read_squad",),
     "eval.runner": ("evaluate",),
+    "storage.keys": ("Namespace",),
+    "storage.store": ("Store",),
 }
 
 

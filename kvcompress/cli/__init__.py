@@ -1,5 +1,6 @@
 """The command line. Commands import torch only once they run, so that `--help` and `inspect` start at once."""
 
+import io
 import logging
 import os
 import signal
@@ -16,8 +17,10 @@ from kvcompress.cli.eval import evaluate
 from kvcompress.cli.extract import extract
 from kvcompress.cli.generate import generate
 from kvcompress.cli.inspect import inspect
+from kvcompress.cli.store import store_commands
 from kvcompress.core.display import printable
 from kvcompress.core.errors import KVCompressError, UsageError
+from kvcompress.core.launch import is_first_rank, launched_as
 from kvcompress.core.progress import log
 
 app = typer.Typer(
@@ -30,6 +33,7 @@ app = typer.Typer(
 for _command in (demo, calibrate, extract, compress, decompress, inspect, generate):
     app.command()(_command)
 app.command("eval")(evaluate)
+app.add_typer(store_commands, name="store")
 
 
 class _ToStandardError(logging.Handler):
@@ -41,10 +45,12 @@ class _ToStandardError(logging.Handler):
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if not sys.stderr.isatty():
+    if not is_first_rank():
+        sys.stdout = io.StringIO()
+    if not sys.stderr.isatty() or not is_first_rank():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log.handlers, log.propagate = [_ToStandardError()], False
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
     # As an exception, so that staged outputs are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -53,6 +59,9 @@ def main() -> None:
         if os.environ.get("KVCOMPRESS_DEBUG"):
             raise
         _fail(error)
+    finally:
+        if (distributed := sys.modules.get("torch.distributed")) and launched_as() and distributed.is_initialized():
+            distributed.destroy_process_group()
 
 
 def _fail(error: Exception) -> NoReturn:

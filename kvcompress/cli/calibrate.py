@@ -8,6 +8,7 @@ from kvcompress.cli.paths import protect_inputs, read_nonempty_text
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import readable_size, show
 from kvcompress.core.files import whole_outputs
+from kvcompress.core.launch import is_first_rank
 
 
 @with_model_options()
@@ -33,7 +34,7 @@ def calibrate(
     protect_inputs(text or (), [output])
     texts = [read_nonempty_text(path) for path in text or ()]
     with whole_outputs() as outputs:
-        staged = outputs.stage(output) if output else None
+        staged = outputs.stage(output) if output and is_first_rank() else None
         model, tokenizer, _ = load_model(options)
         profile = run.calibrate(
             model,

@@ -9,35 +9,40 @@ from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for, parse_spec
 from kvcompress.core.display import readable_size, show
 from kvcompress.core.errors import InputError, MismatchError, ProfileError
 from kvcompress.core.files import whole_outputs
+from kvcompress.core.progress import log
 
 
 def compress(
-    inputs: Annotated[list[Path], Argument(metavar="IN...", help="Dumps.")],
-    output: Annotated[Path, Option("--output", "-o", help="A .kvc file, or a folder for several inputs.")],
+    inputs: Annotated[list[Path], Argument(metavar="IN...", help="Dumps, or folders of them. Shards are joined.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .kvc file, or a folder for several caches.")],
     codec: Annotated[str, Option(metavar="SPEC", help="Such as transform or transform:small.")] = DEFAULT_CODEC,
     profile: Profile = None,
 ) -> None:
     """Compress dumps into .kvc files."""
-    from kvcompress.cli.caches import open_dump
+    from kvcompress.cli.caches import open_dumps
     from kvcompress.codecs.compression import write_compressed
+    from kvcompress.core.shards import missing_parts
 
-    parse_spec(codec)
-    targets = output_paths(inputs, output, ".kvc")
+    spec, caches = parse_spec(codec), open_dumps(inputs)
+    targets = output_paths([path for path, _ in caches], output, ".kvc")
     protect_inputs([*inputs, profile], targets)
     lines = []
     with whole_outputs() as outputs:
-        for path, target in zip(inputs, targets, strict=True):
-            dump = open_dump(path)
+        for (path, source), target in zip(caches, targets, strict=True):
             try:
-                chosen = codec_for(dump.layout, codec, profile)
+                if missing := missing_parts([source.layout]):
+                    if spec.codec_type.needs_profile:
+                        raise InputError(f"it is one shard, and {codec} needs the others too: {missing} are missing")
+                    log.warning("%s is one shard, and is compressed alone: %s are missing.", path, missing)
+                chosen = codec_for(source.layout, codec, profile)
                 with outputs.stage(target).open("wb") as file:
-                    stored = write_compressed(file, dump, chosen)
+                    stored = write_compressed(file, source, chosen)
             except (InputError, MismatchError, ProfileError) as error:
                 raise type(error)(f"cannot compress {path}: {error}") from None
-            raw = dump.layout.nbytes
+            raw = source.layout.nbytes
             used = f" and a profile of {readable_size(chosen.profile.nbytes)}" if chosen.profile else ""
             lines.append(
-                f"{target}: {dump.layout.tokens} tokens, {readable_size(raw)} to {readable_size(stored)}, "
+                f"{target}: {source.layout.tokens} tokens, {readable_size(raw)} to {readable_size(stored)}, "
                 f"{raw / stored:.2f} times, with {chosen.spec}{used}"
             )
     show(*lines)

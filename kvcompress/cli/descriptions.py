@@ -33,10 +33,15 @@ def _container(path: Path) -> dict[str, Any]:
 
 
 def _dump(path: Path) -> dict[str, Any]:
-    layout = read_dump_layout(path)
+    layout, place = read_dump_layout(path)
     with open_tensors(path, "cache dump") as file:
         names = file.keys()
-    return {"kind": "dump", **_cache(layout, TOKEN_IDS in names), "stored_bytes": path.stat().st_size}
+    return {
+        "kind": "dump",
+        "shard": place and place._asdict(),
+        **_cache(layout, TOKEN_IDS in names),
+        "stored_bytes": path.stat().st_size,
+    }
 
 
 def _profile(path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from kvcompress.codecs.registry import parse_spec
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import show
 from kvcompress.core.files import whole_outputs
+from kvcompress.core.launch import is_first_rank
 from kvcompress.eval import report
 from kvcompress.eval.data import first_questions, read_squad
 from kvcompress.eval.results import MAX_NEW_TOKENS
@@ -36,7 +37,7 @@ def evaluate(
 
     given = load_profile(profile) if profile and any(needs_profile) else None
     with whole_outputs() as outputs:
-        results_file, answers_file = map(outputs.stage, targets)
+        staged = [outputs.stage(path) for path in targets if is_first_rank()]
         model, tokenizer, cache_dtype = load_model(options)
         result = runner.evaluate(
             model,
@@ -47,6 +48,8 @@ def evaluate(
             cache_dtype=cache_dtype,
             max_new_tokens=max_new_tokens,
         )
-        results_file.write_bytes(report.results_json(result, str(data)))
-        answers_file.write_bytes(report.answers_jsonl(result))
+        for file, contents in zip(
+            staged, (report.results_json(result, str(data)), report.answers_jsonl(result)), strict=False
+        ):
+            file.write_bytes(contents)
     show(report.summary_table(result), "", report.conditions(result))

@@ -1,56 +1,87 @@
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from time import perf_counter
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from kvcompress.cli.options import MaxNewTokens, Profile, PromptFile, with_model_options
+from kvcompress.cli.options import Json, MaxNewTokens, Profile, PromptFile, Salt, with_model_options
 from kvcompress.cli.paths import read_nonempty_text
+from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import show
+from kvcompress.core.errors import UsageError
 from kvcompress.core.progress import log
+
+if TYPE_CHECKING:
+    from kvcompress.connectors.transformers.loading import LoadedModel
+    from kvcompress.storage.store import Store
 
 
 @with_model_options()
 def generate(
     options: ModelOptions,
     prompt_file: PromptFile,
-    cache: Annotated[Path | None, Option(help="A .kvc file or dump of the prompt's beginning.")] = None,
+    cache: Annotated[Path | None, Option(help="A .kvc file, dump or folder of shards: the prompt's beginning.")] = None,
+    store: Annotated[
+        list[str] | None, Option(metavar="URL", help="A tier to restore from and save to; repeats, fastest first.")
+    ] = None,
+    codec: Annotated[
+        str | None, Option(metavar="SPEC", help="For tiers whose URL names none. By default lossless.")
+    ] = None,
     profile: Profile = None,
+    tenant: Salt = None,
     max_new_tokens: MaxNewTokens = 64,
     temperature: Annotated[float, Option(min=0, help="Above 0, tokens are sampled.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object, with counts and timing.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Continue a prompt, computing only what the cache does not hold."""
+    """Continue a prompt, computing only what the cache or the store does not hold."""
     from kvcompress.cli.caches import cache_loader
-    from kvcompress.connectors.transformers import generation
+    from kvcompress.connectors.transformers.generation import FirstTokenClock, generate_counting
     from kvcompress.connectors.transformers.loading import load_model
+    from kvcompress.connectors.transformers.placement import placement_of
     from kvcompress.connectors.transformers.prompts import encode_prompt
+    from kvcompress.storage.store import Store
 
+    if not store and (codec or tenant):
+        raise UsageError("--codec and --tenant are for a --store; a --cache file names its own codec")
     prompt = read_nonempty_text(prompt_file)
     load_cache = cache_loader(cache, profile) if cache else None
-    model, tokenizer, cache_dtype = load_model(options)
-    ids = encode_prompt(tokenizer, prompt)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    with Store(store, codec or DEFAULT_CODEC, profile=profile) if store else nullcontext() as opened:
+        model, tokenizer, cache_dtype = loaded = load_model(options)
+        ids, part = encode_prompt(tokenizer, prompt), placement_of(model).shape
+        if opened:
+            _prepare(opened, loaded)
+        clock = FirstTokenClock()
+        settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1, "streamer": clock}
+        settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
 
-    started, clock = perf_counter(), generation.FirstTokenClock()
-    restored = load_cache(model.device) if load_cache else None
-    output = generation.generate(
-        model,
-        ids,
-        restored,
-        cache_dtype=cache_dtype,
-        max_new_tokens=max_new_tokens,
-        num_beams=1,
-        streamer=clock,
-        **sampling,
-    )
-    text = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
-    restored_tokens, seconds = min(restored.tokens, len(ids) - 1) if restored else 0, clock.time - started
+        started = perf_counter()
+        restored = load_cache(part, model.device) if load_cache else None
+        output, (restored_tokens,) = generate_counting(model, ids, restored, opened, tenant, cache_dtype, settings)
+    text, seconds = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True), clock.time - started
     if as_json:
         counts = {"prompt_tokens": len(ids), "restored_tokens": restored_tokens, "ttft_seconds": seconds}
         print(json.dumps({"text": text, **counts}))
     else:
         log.info("Restored %d of %d prompt tokens; the first new one took %.2f s.", restored_tokens, len(ids), seconds)
         show(text)
+
+
+def _prepare(store: "Store", loaded: "LoadedModel") -> None:
+    """Finds the profile, here or in the store, or else calibrates, before the clock starts."""
+    from kvcompress.codecs.transform.profile_home import keep_profile
+    from kvcompress.connectors.transformers.calibration.run import ensure_profile
+    from kvcompress.connectors.transformers.ranks import ranks_of
+    from kvcompress.connectors.transformers.stored import namespace
+    from kvcompress.core.errors import ProfileError
+
+    ours, lacking = namespace(loaded.model, dtype=loaded.cache_dtype), False
+    try:
+        store.prepare(ours)
+    except ProfileError:
+        lacking = True
+    if [1] in ranks_of(loaded.model).numbers([lacking]):
+        keep_profile(ensure_profile(loaded.model, loaded.tokenizer))
+        store.prepare(ours)

@@ -2,14 +2,15 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
+from kvcompress.cli.options import Json
 from kvcompress.core.display import plain, readable_size, show, table
 
 
 def inspect(
     file: Annotated[Path, Argument(help="A .kvc file, a dump or a profile.")],
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Describe a file. A .kvc file's checksums are verified too."""
     from kvcompress.cli.descriptions import describe

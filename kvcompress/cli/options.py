@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from kvcompress.connectors.transformers.options import ModelOptions
 
@@ -16,6 +16,9 @@ Command = Callable[..., None]
 Profile = Annotated[
     str | None, Option("--profile", metavar="PROFILE", help="A profile's file or id. By default, a kept one is found.")
 ]
+Url = Annotated[str, Argument(metavar="URL", help="A folder, or a URL such as redis://host:6379/0.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Salt = Annotated[str | None, Option("--tenant", "--salt", help="A tenant's salt. Tenants never share entries.")]
 PromptFile = Annotated[Path, Option("--prompt-file", help="Text, tokenised as it is, with no chat template.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest reply.")]
 
@@ -24,7 +27,7 @@ _MODEL_HELP = {
     "dtype": "For computing. By default the checkpoint's, or float32 where the processor is slow at that.",
     "cache_dtype": "What the cache is rounded to. By default --dtype if given, otherwise the checkpoint's.",
     "device": "By default a GPU, when there is one.",
-    "device_map": "Spreads the model over devices, such as 'auto'. Needs the accelerate package.",
+    "device_map": "Spreads the model over devices, such as 'auto'.",
     "revision": "A branch, tag or commit on the hub.",
     "trust_remote_code": "Runs the model's own code.",
     "model_id": "Your own identity for the model, in place of the hash of its config and weights.",

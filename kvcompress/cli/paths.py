@@ -23,6 +23,16 @@ def output_paths(inputs: Sequence[Path], output: Path, suffix: str) -> list[Path
     return [output / (stem + suffix) for stem in by_stem]
 
 
+def shard_paths(folder: Path, count: int) -> list[Path]:
+    """Names that sort in rank order."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"the output is a folder of one dump for each rank, but {folder} is a file")
+    paths = [folder / f"rank-{number:05}-of-{count:05}.safetensors" for number in range(count)]
+    if stale := sorted(set(folder.glob("rank-*-of-*.safetensors")) - set(paths)):
+        raise UsageError(f"{folder} holds shards of another size, such as {stale[0].name}; choose another folder")
+    return paths
+
+
 def protect_inputs(inputs: Iterable[Path | str | None], outputs: Iterable[Path | None]) -> None:
     read = {Path(path).resolve() for path in inputs if path is not None}
     for path in outputs:

@@ -62,3 +62,7 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, payload: memoryview, layout: Layout, device: torch.device) -> KVCache:
         """The block that `layout` describes, on `device`. Raises `FormatError` for bytes that it did not write."""
+
+    def decode_part(self, payload: memoryview, layout: Layout, part: Layout, device: torch.device) -> KVCache:
+        """Only `part`: some of the block's layers and heads. A codec may do this with less work."""
+        return self.decode(payload, layout, device).read(part)

@@ -16,6 +16,7 @@ from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for
 from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.files import PathLike, whole_output
+from kvcompress.core.layout import Layout
 
 
 def compress(
@@ -32,7 +33,7 @@ def compress(
 
 
 def decompress(data: Buffer, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:
-    return _assemble(Container(io.BytesIO(data), "the data"), profile, device)
+    return assemble(Container(io.BytesIO(data), "the data"), FrameDecoder(profile), device)
 
 
 def save(
@@ -51,7 +52,7 @@ def save(
 def load(path: PathLike, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:
     """Reads a `.kvc` file."""
     with Path(path).open("rb") as file:
-        return _assemble(Container(file, str(path)), profile, device)
+        return assemble(Container(file, str(path)), FrameDecoder(profile), device)
 
 
 def write_compressed(file: BinaryIO, source: CacheSource, codec: Codec, frame_tokens: int = FRAME_TOKENS) -> int:
@@ -70,15 +71,20 @@ def token_ids_of(container: Container) -> torch.Tensor | None:
     return None if container.token_ids is None else torch.from_numpy(container.token_ids)
 
 
-def decode_blocks(container: Container, decoder: FrameDecoder, device: torch.device | str = "cpu") -> Iterator[KVCache]:
+def decode_blocks(
+    container: Container, decoder: FrameDecoder, device: torch.device | str = "cpu", only: Layout | None = None
+) -> Iterator[KVCache]:
     for number, frame in enumerate(container.frames()):
         with container.naming(f"frame {number}"):
-            block = decoder.decode(frame, device)
+            block = decoder.decode(frame, device, only)
         yield block
 
 
-def _assemble(container: Container, profile: ProfileLike | None, device: torch.device | str) -> KVCache:
-    cache = KVCache.empty(container.layout, token_ids_of(container), device)
-    for block in decode_blocks(container, FrameDecoder(profile), device):
+def assemble(
+    container: Container, decoder: FrameDecoder, device: torch.device | str, part: Layout | None = None
+) -> KVCache:
+    """The file's cache, or the layers and heads of it that `part` has."""
+    cache = KVCache.empty(part or container.layout, token_ids_of(container), device)
+    for block in decode_blocks(container, decoder, device, part):
         cache.write(block)
     return cache

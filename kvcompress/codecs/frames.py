@@ -67,6 +67,18 @@ def _require_finite(block: KVCache, codec: Codec) -> None:
                 )
 
 
+@torch.no_grad()
+def decode_frame(frame: Frame, codec: Codec, device: torch.device, only: Layout | None = None) -> KVCache:
+    """`codec` is the one that the frame names. `only` limits the result to its layers and heads."""
+    layout = replace(frame.layout, lossy=codec.lossy or frame.representation.derived)
+    try:
+        if only is None or (part := layout.shared_with(only)) == layout:
+            return codec.decode(frame.payload, layout, device)
+        return codec.decode_part(frame.payload, layout, part, device) if part.layers else KVCache.of(part, {})
+    except MismatchError as error:
+        raise FormatError(f"it does not fit its own profile: {error}") from None
+
+
 class FrameDecoder:
     """Decodes frames of any representation. Without `profile`, each frame's is looked for in the data folder."""
 
@@ -86,11 +98,5 @@ class FrameDecoder:
             self._codecs[representation] = codec_type(settings, profile)
         return self._codecs[representation]
 
-    @torch.no_grad()
-    def decode(self, frame: Frame, device: torch.device | str = "cpu") -> KVCache:
-        codec = self.codec(frame.representation)
-        layout = replace(frame.layout, lossy=codec.lossy or frame.representation.derived)
-        try:
-            return codec.decode(frame.payload, layout, torch.device(device))
-        except MismatchError as error:
-            raise FormatError(f"it does not fit its own profile: {error}") from None
+    def decode(self, frame: Frame, device: torch.device | str = "cpu", only: Layout | None = None) -> KVCache:
+        return decode_frame(frame, self.codec(frame.representation), torch.device(device), only)

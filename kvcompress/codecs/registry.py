@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from kvcompress.codecs.base import Codec, Settings
 from kvcompress.core.errors import UsageError
+from kvcompress.core.plugins import Registry
 
 if TYPE_CHECKING:
     from kvcompress.codecs.transform.profile_home import ProfileLike
@@ -16,11 +16,15 @@ if TYPE_CHECKING:
 
 DEFAULT_CODEC = "lossless"
 
-_CODECS = {
-    "none": "kvcompress.codecs.raw:RawCodec",
-    "lossless": "kvcompress.codecs.lossless:LosslessCodec",
-    "transform": "kvcompress.codecs.transform.codec:TransformCodec",
-}
+_CODECS = Registry[Codec](
+    "kvcompress.codecs",
+    Codec,
+    {
+        "none": "kvcompress.codecs.raw:RawCodec",
+        "lossless": "kvcompress.codecs.lossless:LosslessCodec",
+        "transform": "kvcompress.codecs.transform.codec:TransformCodec",
+    },
+)
 
 
 class CodecSpec(NamedTuple):
@@ -28,16 +32,12 @@ class CodecSpec(NamedTuple):
     settings: Settings
 
 
-def codec_names() -> list[str]:
-    return list(_CODECS)
-
-
 def parse_spec(text: str) -> CodecSpec:
     """Checks `name[:item,...]`, an item being a preset or `key=value`. Needs no profile."""
     name, colon, items = (part.strip() for part in text.partition(":"))
-    if name not in _CODECS:
-        raise UsageError(f"unknown codec {name!r}; choose from {', '.join(codec_names())}")
-    codec_type: type[Codec] = resolve_name(_CODECS[name])
+    codec_type = _CODECS.find(name)
+    if codec_type is None:
+        raise UsageError(f"unknown codec {name!r}; choose from {', '.join(_CODECS.names())}")
 
     options: dict[str, str] = {}
     for item in items.split(",") if colon else ():

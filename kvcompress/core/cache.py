@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
+from numpy.typing import NDArray
 
 from kvcompress.core.dtypes import dtype_name, torch_dtype
 from kvcompress.core.errors import InputError
@@ -20,7 +21,7 @@ from kvcompress.core.layout import (
 )
 from kvcompress.core.tensors import rounded_to
 
-TokenIds = torch.Tensor | Sequence[int]
+TokenIds = torch.Tensor | NDArray[Any] | Sequence[int]
 
 
 def as_token_ids(ids: TokenIds) -> torch.Tensor:
@@ -193,6 +194,7 @@ class KVCache:
         positions = slice(part.start - self.layout.start, part.end - self.layout.start)
         return KVCache.of(part, layers, None if self.token_ids is None else self.token_ids[positions])
 
+    @torch.no_grad()
     def write(self, block: "KVCache") -> None:
         """Copies into this cache, in place, whatever layers, heads and positions it shares with `block`."""
         for index in block.layers.keys() & self.layers.keys():
@@ -204,6 +206,12 @@ class KVCache:
             if block.layout.end == self.layout.end:
                 for name, state in block.layers[index].states.items():
                     self.layers[index].states[name].copy_(state)
+
+    def copy(self) -> "KVCache":
+        """A copy on the CPU, which shares no memory with this cache."""
+        copied = KVCache.empty(self.layout, None if self.token_ids is None else self.token_ids.clone())
+        copied.write(self)
+        return copied
 
     def to_dtype(self, dtype: torch.dtype) -> "KVCache":
         """The cache with its per-token tensors rounded to `dtype`. State keeps its precision."""

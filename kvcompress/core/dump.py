@@ -2,7 +2,6 @@
 
 import json
 import struct
-from collections.abc import Iterable
 from math import prod
 from typing import Any, BinaryIO
 
@@ -10,7 +9,7 @@ import torch
 
 from kvcompress.core.cache import KVCache, as_token_ids, layer_like
 from kvcompress.core.dtypes import FLOAT_TYPES
-from kvcompress.core.dump_layout import TOKEN_IDS, metadata_of, read_dump_layout, tensor_name
+from kvcompress.core.dump_layout import TOKEN_IDS, ShardPlace, metadata_of, read_dump_layout, tensor_name
 from kvcompress.core.errors import InputError
 from kvcompress.core.files import PathLike, whole_output
 from kvcompress.core.layout import Layout
@@ -23,7 +22,7 @@ class Dump:
 
     def __init__(self, path: PathLike) -> None:
         self.path = path
-        self.layout = read_dump_layout(path)
+        self.layout, self.place = read_dump_layout(path)
         with self._open() as file:
             names = file.keys()
             try:
@@ -56,28 +55,36 @@ def load_dump(path: PathLike) -> KVCache:
 
 def save_dump(cache: KVCache, path: PathLike) -> None:
     with whole_output(path) as staged, staged.open("wb") as file:
-        write_dump(file, cache.layout, cache.token_ids, [cache])
+        DumpWriter(file, cache.layout, cache.token_ids).write(cache)
 
 
-def write_dump(file: BinaryIO, layout: Layout, token_ids: torch.Tensor | None, blocks: Iterable[KVCache]) -> None:
-    """Writes `blocks`, which together must fill `layout`. The safetensors library cannot write in parts."""
-    offsets = _write_header(file, layout, has_ids=token_ids is not None)
-    if token_ids is not None:
-        file.write(bytes_of(token_ids))
-    for block in blocks:
+class DumpWriter:
+    """Takes blocks, which together must fill `layout`. The safetensors library cannot write in parts."""
+
+    def __init__(
+        self, file: BinaryIO, layout: Layout, token_ids: torch.Tensor | None, place: ShardPlace | None = None
+    ) -> None:
+        self._file, self._layout = file, layout
+        self._offsets = _write_header(file, layout, metadata_of(layout, place), has_ids=token_ids is not None)
+        if token_ids is not None:
+            file.write(bytes_of(token_ids))
+
+    def write(self, block: KVCache) -> None:
+        """Layers and heads that are not in the dump's layout are passed over."""
+        block = block.read(block.layout.shared_with(self._layout))
         for index, part in block.layout.layers.items():
-            heads, positions = layout.locate(index, part.head_range, block.layout.positions(index))
+            heads, positions = self._layout.locate(index, part.head_range, block.layout.positions(index))
             for tensor in part.tensors:
                 for head, values in enumerate(block.layers[index].tensors[tensor.name], heads.start):
-                    row = head * layout.layers[index].tokens + positions.start
-                    file.seek(offsets[tensor_name(index, tensor)] + row * tensor.width * tensor.item_size)
-                    file.write(bytes_of(values))
+                    row = head * self._layout.layers[index].tokens + positions.start
+                    self._file.seek(self._offsets[tensor_name(index, tensor)] + row * tensor.width * tensor.item_size)
+                    self._file.write(bytes_of(values))
             for state in part.states:
-                file.seek(offsets[tensor_name(index, state)])
-                file.write(bytes_of(block.layers[index].states[state.name]))
+                self._file.seek(self._offsets[tensor_name(index, state)])
+                self._file.write(bytes_of(block.layers[index].states[state.name]))
 
 
-def _write_header(file: BinaryIO, layout: Layout, has_ids: bool) -> dict[str, int]:
+def _write_header(file: BinaryIO, layout: Layout, metadata: dict[str, str], has_ids: bool) -> dict[str, int]:
     """Returns each tensor's offset in the file. The token ids come first."""
     entries: list[tuple[str, int, str, tuple[int, ...]]] = [(TOKEN_IDS, 8, "I64", (layout.tokens,))] if has_ids else []
     for index, layer in layout.layers.items():
@@ -85,7 +92,7 @@ def _write_header(file: BinaryIO, layout: Layout, has_ids: bool) -> dict[str, in
         for part, shape in zip(layer.parts, shapes, strict=True):
             entries.append((tensor_name(index, part), part.item_size, FLOAT_TYPES[part.dtype].safetensors_name, shape))
 
-    header: dict[str, object] = {"__metadata__": metadata_of(layout)}
+    header: dict[str, object] = {"__metadata__": metadata}
     offsets, end = {}, 0
     # Wider types first, so that every tensor is aligned.
     for name, item_size, dtype, shape in sorted(entries, key=lambda entry: -entry[1]):

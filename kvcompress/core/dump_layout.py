@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -30,13 +30,20 @@ _TENSOR_NAME = re.compile(r"layers\.(0|[1-9][0-9]{0,4})\.(state\.)?(\w+)", re.AS
 _DTYPES = {info.safetensors_name: name for name, info in FLOAT_TYPES.items()}
 
 
+class ShardPlace(NamedTuple):
+    """Which of a set of dumps this is. Heads cannot tell, where ranks hold replicas."""
+
+    number: Count
+    total: Size
+
+
 class _LayerMetadata(msgspec.Struct, omit_defaults=True):
     first_head: Count = 0
     total_heads: Count | None = None
     window: Size | None = None
 
 
-class _Metadata(msgspec.Struct):
+class _Metadata(msgspec.Struct, omit_defaults=True):
     version: int
     model: ModelId | None = None
     start: Count = 0
@@ -44,27 +51,28 @@ class _Metadata(msgspec.Struct):
     num_layers: Count | None = None
     lossy: bool = False
     layers: dict[Count, _LayerMetadata] = {}
+    shard: ShardPlace | None = None
 
 
 def tensor_name(index: int, part: TensorLayout | StateLayout) -> str:
     return f"layers.{index}.{'state.' if isinstance(part, StateLayout) else ''}{part.name}"
 
 
-def metadata_of(layout: Layout) -> dict[str, str]:
+def metadata_of(layout: Layout, place: ShardPlace | None) -> dict[str, str]:
     layers = {
         i: _LayerMetadata(layer.first_head, layer.total_heads, layer.window) for i, layer in layout.layers.items()
     }
-    ours = _Metadata(VERSION, layout.model, layout.start, layout.end, layout.num_layers, layout.lossy, layers)
+    ours = _Metadata(VERSION, layout.model, layout.start, layout.end, layout.num_layers, layout.lossy, layers, place)
     return {**layout.notes, METADATA_KEY: msgspec.json.encode(ours).decode()}
 
 
-def read_dump_layout(path: PathLike) -> Layout:
+def read_dump_layout(path: PathLike) -> tuple[Layout, ShardPlace | None]:
     with open_tensors(path, "cache dump") as file:
         notes = dict(file.metadata() or {})
         text = notes.pop(METADATA_KEY, None)
         metadata = None if text is None else parse_header(text, _Metadata, VERSION, path)
         try:
-            return _layout_of(file, metadata, notes)
+            return _layout_of(file, metadata, notes), metadata.shard if metadata else None
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 

@@ -31,3 +31,7 @@ class MismatchError(KVCompressError):
 
 class ModelError(KVCompressError):
     """A model or its tokenizer could not be loaded."""
+
+
+class StoreError(KVCompressError):
+    """A tier failed during a command that was aimed at it. A `Store` itself never raises this."""

@@ -35,12 +35,17 @@ class Sample(NamedTuple):
     values: torch.Tensor
 
 
+def sample_places(size: int) -> torch.Tensor:
+    """Which values of a flattened tensor are its sample."""
+    if size <= _RUNS * _RUN_LENGTH:
+        return torch.arange(size)
+    starts = torch.arange(_RUNS) * (size - _RUN_LENGTH) // (_RUNS - 1)
+    return (starts[:, None] + torch.arange(_RUN_LENGTH)).flatten()
+
+
 def sample_of(weight: torch.Tensor) -> Sample:
     flat = weight.detach().reshape(-1)
-    if len(flat) > _RUNS * _RUN_LENGTH:
-        starts = [run * (len(flat) - _RUN_LENGTH) // (_RUNS - 1) for run in range(_RUNS)]
-        flat = torch.cat([flat[start : start + _RUN_LENGTH] for start in starts])
-    return Sample(tuple(weight.shape), flat.to("cpu", copy=True))
+    return Sample(tuple(weight.shape), flat[sample_places(len(flat)).to(flat.device)].cpu())
 
 
 def checkpoint_samples(folder: Path) -> Mapping[str, Sample]:
@@ -71,7 +76,7 @@ def model_digest(config: Mapping[str, Any], samples: Mapping[str, Sample]) -> st
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True, default=str).encode())
     for name, sample in sorted(samples.items()):
         digest.update(json.dumps([name, sample.shape]).encode())
-        digest.update(bytes_of(sample.values.float()))
+        digest.update(bytes_of(sample.values.float() + 0.0))  # adding makes -0.0 and 0.0 one
     return digest.hexdigest()[:32]
 
 

@@ -169,6 +169,17 @@ class Layout(Struct, frozen=True):
             chosen[index] = replace(layer, tokens=tokens, states=layer.states if end == self.end else ())
         return replace(self, start=start, end=end, layers=chosen)
 
+    def shared_with(self, other: "Layout") -> Self:
+        """Narrows to the layers and heads that `other` has too."""
+        layers = {}
+        for index in sorted(self.layers.keys() & other.layers.keys()):
+            layer = self.layers[index]
+            if heads := overlap(layer.head_range, other.layers[index].head_range):
+                layers[index] = replace(layer, first_head=heads.start, heads=len(heads))
+            elif layer.states:
+                layers[index] = LayerLayout(states=layer.states)
+        return replace(self, layers=layers)
+
     def shape_difference(self, expected: "Layout") -> str | None:
         """How this cache's shape differs from that of a whole cache of some model, dtypes and lengths aside."""
         for index in sorted(self.layers.keys() | expected.layers.keys()):

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from kvcompress.core.launch import is_first_rank
+
 Item = TypeVar("Item")
 
 log = logging.getLogger("kvcompress")
@@ -14,7 +16,7 @@ _LINES_PER_TASK = 4
 
 def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
     """Yields `items` under a bar on a terminal. Elsewhere it logs a few lines at level INFO."""
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and is_first_rank():
         from rich import progress
         from rich.console import Console
 

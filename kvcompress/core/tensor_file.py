@@ -1,7 +1,5 @@
 """Opens safetensors files, with our errors in place of the library's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -40,12 +38,3 @@ def newer_version(what: str, version: int, newest: int) -> UnsupportedError:
     return UnsupportedError(
         f"{what} has format version {version}, but this kvcompress reads up to version {newest}; upgrade kvcompress"
     )
-
-
-@contextmanager
-def os_errors(path: PathLike) -> Iterator[None]:
-    """The library reports a failed write, such as to a full disk, with an error of its own."""
-    try:
-        yield
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None

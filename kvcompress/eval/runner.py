@@ -13,7 +13,7 @@ from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.connectors.transformers.batch import continue_prompts, divergences, predict_answers
 from kvcompress.connectors.transformers.caches import to_transformers
 from kvcompress.connectors.transformers.calibration.run import ensure_profile
-from kvcompress.connectors.transformers.extraction import extract
+from kvcompress.connectors.transformers.extraction import extract, gather
 from kvcompress.connectors.transformers.forward import Model, Tokenizer, context_length, evaluating
 from kvcompress.connectors.transformers.identity import identify
 from kvcompress.core.cache import KVCache
@@ -60,7 +60,7 @@ def evaluate(
     with evaluating(model):
         for passage in track(passages, "Answering on each context", len(passages)):
             tokenised, started = task.tokenise(passage), perf_counter()
-            cache = extract(model, tokenised.context, dtype=cache_dtype)
+            cache = gather(model, extract(model, tokenised.context, dtype=cache_dtype))
             result.prefill_seconds += _seconds_since(started, model.device)
             result.contexts += 1
             result.context_tokens += cache.tokens
@@ -113,11 +113,12 @@ class _Asker:
 
     def ask(self, cache: KVCache) -> list[Answer]:
         model, size = self._model, max(1, min(_BATCH_QUESTIONS, _BATCH_BYTES // cache.nbytes))
-        replies, predictions = [], []
+        replies, predictions, uncached = [], [], self._tokenised.context[cache.tokens :]
         for at in range(0, len(self._questions), size):
-            prompts, gold = self._tokenised.prompts[at : at + size], self._tokenised.gold[at : at + size]
-            predictions += predict_answers(model, to_transformers(model, cache, len(prompts)), prompts, gold)
-            past, lengths = to_transformers(model, cache, len(prompts)), [self._max_new_tokens] * len(prompts)
+            prompts = [uncached + prompt for prompt in self._tokenised.prompts[at : at + size]]
+            gold = self._tokenised.gold[at : at + size]
+            predictions += predict_answers(model, to_transformers(model, [cache] * len(prompts)), prompts, gold)
+            past, lengths = to_transformers(model, [cache] * len(prompts)), [self._max_new_tokens] * len(prompts)
             replies += continue_prompts(model, past, prompts, lengths, _greedy, self._task.stop_ids)
         self._reference = self._reference or predictions
 

@@ -89,7 +89,7 @@ def test_the_cache_dtype_follows_the_options(tiny_folder, options, dtype):
 
 
 def test_several_inputs_go_to_a_folder_and_keep_their_stems():
-    caches = {"a.v1": odd_cache(300), "b": correlated_cache(0)}
+    caches = {"a.v1": correlated_cache(300), "b": correlated_cache(0)}
     for stem, cache in caches.items():
         kvc.save_dump(cache, f"{stem}.safetensors")
     succeed("compress", "a.v1.safetensors", "b.safetensors", "-o", "packed")
@@ -175,7 +175,7 @@ def test_a_cache_that_does_not_belong_is_named(tiny_folder):
     ("line", "status", "message"),
     [
         ("compress absent -o x", 1, "absent: No such file"),
-        ("compress . -o x", 1, "Is a directory"),
+        ("compress . -o x", 1, "holds no .safetensors dumps"),
         ("compress prompt.txt -o x", 1, "prompt.txt is not a"),
         ("compress a.kvc -o x", 1, "compressed already"),
         ("decompress dump -o x", 1, "dump is not a .kvc file"),

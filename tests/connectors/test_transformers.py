@@ -166,11 +166,11 @@ def test_a_batch_of_continuations_equals_each_alone(model):
         alone.append(output[0, 20 + len(prompt) :].tolist())
     stop = alone[0][3]
     together = continue_prompts(
-        model, to_transformers(model, cache, 4), prompts, [8] * 4, lambda x: x.argmax(-1), {stop}
+        model, to_transformers(model, [cache] * 4), prompts, [8] * 4, lambda x: x.argmax(-1), {stop}
     )
     assert together == [reply[: reply.index(stop)] if stop in reply else reply for reply in alone]
 
-    predicted = predict_answers(model, to_transformers(model, cache, 4), prompts, alone)
+    predicted = predict_answers(model, to_transformers(model, [cache] * 4), prompts, alone)
     for prompt, answer, found in zip(prompts, alone, predicted, strict=True):
         expected = model(torch.tensor([[*context, *prompt, *answer[:-1]]])).logits[0, -8:].log_softmax(-1)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

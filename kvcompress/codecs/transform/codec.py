@@ -63,17 +63,20 @@ class TransformCodec(Codec):
         return struct.pack("<Bh", _TRANSFORMED, self.step) + side + self.profile.coder.encode(quantised.values, runs)
 
     def decode(self, payload: memoryview, layout: Layout, device: torch.device) -> KVCache:
+        return self.decode_part(payload, layout, layout, device)
+
+    def decode_part(self, payload: memoryview, layout: Layout, part: Layout, device: torch.device) -> KVCache:
         group, reader = self._group_of(layout), PayloadReader(payload)
         kind = reader.number("u1")
         if kind == _EXACT:
-            return LosslessCodec().decode(reader.rest(), layout, device)
+            return LosslessCodec().decode_part(reader.rest(), layout, part, device)
         if kind != _TRANSFORMED or reader.number("<i2") != self.step:
             raise FormatError("its payload does not match its codec")
         shifts = reader.array("i1", band_count(self.profile, group))
         sinks, vectors = sink_count(layout), len(vector_widths(layout))
         sink_steps = reader.array("<i2", sinks * vectors).reshape(sinks, vectors).copy()
         values = self.profile.coder.decode(reader.rest(), runs_of(self.step, shifts, layout, self.profile, group))
-        return reconstruct(Quantised(self.step, shifts, sink_steps, values), layout, self.profile, group, device)
+        return reconstruct(Quantised(self.step, shifts, sink_steps, values), layout, part, self.profile, group, device)
 
     def _group_of(self, layout: Layout) -> int:
         groups = self.profile.groups_in(layout)

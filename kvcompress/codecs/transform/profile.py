@@ -1,17 +1,19 @@
 """The profile: all that the transform codec knows about one model."""
 
 import hashlib
+import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
-from kvcompress.codecs.entropy import MAX_SYMBOLS, TOTAL_FREQUENCY, EntropyCoder
+from kvcompress.codecs.entropy import MAX_SYMBOLS, TOTAL_FREQUENCY, Buffer, EntropyCoder
 from kvcompress.codecs.transform.profile_info import (
     CREATED_KEY,
     ID_KEY,
@@ -25,7 +27,7 @@ from kvcompress.codecs.transform.tables import TABLES
 from kvcompress.core.errors import FormatError, MismatchError
 from kvcompress.core.files import PathLike, whole_output
 from kvcompress.core.layout import Layout, span
-from kvcompress.core.tensor_file import open_tensors, os_errors
+from kvcompress.core.tensor_file import open_tensors
 from kvcompress.core.tensors import bytes_of, is_finite
 
 
@@ -49,7 +51,7 @@ class Profile:
             index: {name: self.info.ropes[number] for name, number in named.items()}
             for index, named in self.info.rotated.items()
         }
-        self._fused: dict[tuple[int, bool, torch.device], Matrix] = {}
+        self._fused: dict[tuple[int, torch.device, tuple[range, ...] | None], Matrix] = {}
         self._fusing = threading.Lock()
 
     @classmethod
@@ -71,12 +73,21 @@ class Profile:
         except FormatError as error:
             raise FormatError(f"the profile {path} is damaged: {error}") from None
 
+    @classmethod
+    def from_bytes(cls, parts: Iterable[Buffer]) -> Self:
+        """From the contents of its file, in order. The safetensors library reads metadata only from a file."""
+        with tempfile.TemporaryDirectory() as folder:
+            with (path := Path(folder, "received")).open("wb") as file:
+                file.writelines(parts)
+            return cls.load(path)
+
+    def to_bytes(self) -> bytes:
+        """The contents of its file."""
+        return save(self.tensors, {INFO_KEY: self.header.info_json, ID_KEY: self.id, CREATED_KEY: self.header.created})
+
     def save(self, path: PathLike) -> None:
-        metadata = {INFO_KEY: self.header.info_json, ID_KEY: self.id, CREATED_KEY: self.header.created}
-        with whole_output(path) as staged, os_errors(path):
-            mode = staged.stat().st_mode
-            save_file(self.tensors, staged, metadata)
-            staged.chmod(mode)  # the library makes its files private, whatever the umask
+        with whole_output(path) as staged:
+            staged.write_bytes(self.to_bytes())
 
     @property
     def nbytes(self) -> int:
@@ -95,28 +106,30 @@ class Profile:
 
     def analysis(self, group: int, device: torch.device) -> Matrix:
         """Coefficients are `weights @ (row - mean)`."""
-        return self._matrix(group, False, device)
+        return self._matrix(group, device, None)
 
-    def synthesis(self, group: int, device: torch.device) -> Matrix:
-        """A row is `coefficients @ weights + mean`."""
-        return self._matrix(group, True, device)
+    def synthesis(self, group: int, device: torch.device, columns: tuple[range, ...]) -> Matrix:
+        """Some columns of a row, a range for each layer, are `coefficients @ weights + mean`."""
+        return self._matrix(group, device, columns)
 
-    def _matrix(self, group: int, inverse: bool, device: torch.device) -> Matrix:
+    def _matrix(self, group: int, device: torch.device, columns: tuple[range, ...] | None) -> Matrix:
         with self._fusing:
-            if (group, inverse, device) not in self._fused:
-                weights = self.tensors[f"groups.{group}.basis"].to(device, torch.float32)
-                means, at = [], 0
-                for index in self.groups[group]:
+            if (group, device, columns) not in self._fused:
+                means, weights, at = [], [], 0
+                for number, index in enumerate(self.groups[group]):
                     mean, axes, scales = (
                         self.tensors[f"layers.{index}.{name}"].to(device, torch.float32)
                         for name in ("mean", "axes", "scales")
                     )
-                    columns = weights[:, at : at + len(mean)]
-                    columns.copy_((columns / scales if inverse else columns * scales) @ axes)
-                    means.append(mean)
+                    basis = self.tensors[f"groups.{group}.basis"][:, at : at + len(mean)].to(device, torch.float32)
+                    ours = (
+                        slice(None) if columns is None else slice(columns[number].start - at, columns[number].stop - at)
+                    )
+                    weights.append((basis * scales if columns is None else basis / scales) @ axes[:, ours])
+                    means.append(mean[ours])
                     at += len(mean)
-                self._fused[group, inverse, device] = Matrix(torch.cat(means), weights)
-            return self._fused[group, inverse, device]
+                self._fused[group, device, columns] = Matrix(torch.cat(means), torch.cat(weights, 1))
+            return self._fused[group, device, columns]
 
     def groups_in(self, layout: Layout) -> list[int]:
         """The numbers of the groups that make up a cache. Raises unless this profile can code all of it."""

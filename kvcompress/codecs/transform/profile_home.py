@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import platformdirs
+from msgspec.structs import replace
 
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_info import ProfileHeader, read_profile_header
@@ -99,18 +100,22 @@ def profile_for_cache(layout: Layout, given: ProfileLike | None = None) -> Profi
         return load_profile(given)
     profile = profile_for_model(layout.model) if layout.model else _profile_for_shape(layout)
     if profile is None:
-        subject = layout.model or "a cache of this shape"
-        command = f"kvcompress calibrate --model {shlex.quote(layout.model.name) if layout.model else 'MODEL'}"
-        raise ProfileError(
-            f"there is no profile for {subject} in {profile_folder()}; give --profile, or run: {command}"
-        )
+        raise missing_profile(layout.model)
     return profile
+
+
+def missing_profile(model: ModelId | None, also_in: str | None = None) -> ProfileError:
+    places = f"{profile_folder()} or {also_in}" if also_in else profile_folder()
+    return ProfileError(
+        f"there is no profile for {model or 'a cache of this shape'} in {places}; give --profile, or run: "
+        f"kvcompress calibrate --model {shlex.quote(model.name) if model else 'MODEL'}"
+    )
 
 
 def _profile_for_shape(layout: Layout) -> Profile | None:
     newest: dict[str | None, tuple[Path, ProfileHeader]] = {}
     for path, header in _newest_first(quick=False):
-        if layout.shape_difference(header.info.shape.unpack()) is None:
+        if without_state(layout).shape_difference(header.info.shape.unpack()) is None:
             newest.setdefault(header.info.model.digest if header.info.model else None, (path, header))
     if len(newest) > 1:
         choices = ", ".join(f"{header.id} for {header.info.model}" for _, header in newest.values())
@@ -118,6 +123,11 @@ def _profile_for_shape(layout: Layout) -> Profile | None:
             f"the cache names no model, and several have its shape; give --profile with one of {choices}"
         )
     return next((load_profile(path) for path, _ in newest.values()), None)
+
+
+def without_state(layout: Layout) -> Layout:
+    """The part of a cache that a profile is about."""
+    return replace(layout, layers={i: replace(layer, states=()) for i, layer in layout.layers.items() if layer.tensors})
 
 
 def _newest_first(quick: bool) -> list[tuple[Path, ProfileHeader]]:

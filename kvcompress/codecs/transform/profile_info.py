@@ -33,6 +33,7 @@ class Calibration(Struct, frozen=True):
     source: str
     texts: Count
     text_tokens: Count
+    gradients: bool = True
 
 
 class ProfileInfo(Struct, frozen=True):

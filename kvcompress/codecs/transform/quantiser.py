@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvcompress.codecs.entropy import Runs
 from kvcompress.codecs.transform.profile import Profile
-from kvcompress.codecs.transform.rows import cache_of, rows_of, sink_count, vector_widths
+from kvcompress.codecs.transform.rows import cache_of, columns_of, rows_of, sink_count, vector_widths
 from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, size_of, tables_for
 from kvcompress.core.cache import KVCache
 from kvcompress.core.layout import Layout
@@ -87,18 +87,26 @@ def runs_of(step: int, shifts: NDArray[np.int8], layout: Layout, profile: Profil
     return Runs.of(tables_for(np.append(_SINK_SPREAD, relative)), lengths)
 
 
-def reconstruct(quantised: Quantised, layout: Layout, profile: Profile, group: int, device: torch.device) -> KVCache:
-    values, sinks = torch.from_numpy(quantised.values).to(device), sink_count(layout)
+def reconstruct(
+    quantised: Quantised, layout: Layout, part: Layout, profile: Profile, group: int, device: torch.device
+) -> KVCache:
+    """The layers and heads of `part`, computing only their columns of the rows."""
+    values, sinks, width = (
+        torch.from_numpy(quantised.values).to(device),
+        sink_count(layout),
+        len(profile.spreads(group)),
+    )
+    columns = columns_of(part, layout)
     with torch.autocast(device.type, enabled=False):
-        mean, weights = profile.synthesis(group, device)
-        width = len(mean)
-        rows = mean.new_empty(layout.tokens, width)
+        mean, weights = profile.synthesis(group, device, columns)
+        rows = mean.new_empty(layout.tokens, len(mean))
         symbols = values[sinks * width :].view(width, layout.tokens - sinks).float()
         torch.addmm(mean, symbols.T, weights, alpha=size_of(quantised.step), out=rows[sinks:])
     if sinks:
-        steps = torch.tensor(quantised.sink_steps, device=device)
-        rows[:sinks] = values[: sinks * width].view(sinks, width) * _per_channel(steps, vector_widths(layout))
-    return cache_of(rows, layout, profile.ropes)
+        steps = _per_channel(torch.tensor(quantised.sink_steps, device=device), vector_widths(layout))
+        whole = values[: sinks * width].view(sinks, width) * steps
+        rows[:sinks] = torch.cat([whole[:, found.start : found.stop] for found in columns], 1)
+    return cache_of(rows, part, profile.ropes)
 
 
 def _sizes(indices: torch.Tensor) -> torch.Tensor:

@@ -47,6 +47,19 @@ def cache_of(rows: torch.Tensor, layout: Layout, ropes: Ropes) -> KVCache:
     return KVCache.of(layout, {index: layer_like(layout.layers[index], named) for index, named in tensors.items()})
 
 
+def columns_of(part: Layout, layout: Layout) -> tuple[range, ...]:
+    """For each layer of `layout`, the columns of a row that belong to the heads of `part`."""
+    columns, at = [], 0
+    for index, layer in layout.layers.items():
+        heads, per_head = (
+            part.layers[index].head_range if index in part.layers else range(0),
+            layer.row_width // layer.heads,
+        )
+        columns.append(range(at + heads.start * per_head, at + heads.stop * per_head))
+        at += layer.row_width
+    return tuple(columns)
+
+
 def vector_widths(layout: Layout) -> list[int]:
     """The widths of a row's vectors, one for each layer, head and tensor."""
     return [t.width for layer in layout.layers.values() for _ in range(layer.heads) for t in layer.tensors]

@@ -73,6 +73,11 @@ class Statistics:
         self._fisher: dict[int, torch.Tensor] = {}
         self._gradient_tokens = 0
 
+    @property
+    def weighted(self) -> bool:
+        """With no gradients, errors count alike in every direction."""
+        return bool(self._fisher)
+
     @torch.no_grad()
     def add_cache(self, cache: KVCache) -> None:
         for number, rows in self._rows(cache):
@@ -106,7 +111,8 @@ class Statistics:
         tensors: dict[str, torch.Tensor] = {}
         at = 0
         for index in self.groups[number]:
-            axes, scales = self._weighting(index)
+            ones = mean.new_ones(self._widths[index])
+            axes, scales = self._weighting(index) if self.weighted else (ones.diag().half(), ones)
             part = slice(at, at + len(scales))
             weighting = axes.float() * scales[:, None]
             covariance[part] = weighting @ covariance[part]

@@ -57,7 +57,7 @@ def _prior() -> NDArray[np.float64]:
     def above(bound: NDArray[np.float64]) -> NDArray[np.float64]:
         # A logistic distribution, and a little of a wider one for unusual tokens.
         z = bound / (0.52 * _DEVIATIONS[:, None])
-        return 0.99 * (1 - np.tanh(z / 2)) / 2 + 0.01 * (1 - np.tanh(z / 6)) / 2
+        return np.asarray(0.99 * (1 - np.tanh(z / 2)) + 0.01 * (1 - np.tanh(z / 6)), np.float64) / 2
 
     # The codes below a symbol's first are the integers from -(first // 2) to (first - 1) // 2.
     first = np.arange(MAX_SYMBOLS) << RAW_BITS[:, None].astype(np.int64)

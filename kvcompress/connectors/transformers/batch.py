@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
+from transformers import Cache
 
 from kvcompress.connectors.transformers.forward import Model, forward
 
@@ -12,7 +12,7 @@ from kvcompress.connectors.transformers.forward import Model, forward
 @torch.no_grad()
 def continue_prompts(
     model: Model,
-    past: DynamicCache,
+    past: Cache,
     prompts: Sequence[list[int]],
     lengths: Sequence[int],
     choose: Callable[[torch.Tensor], torch.Tensor],
@@ -44,7 +44,7 @@ def continue_prompts(
 
 @torch.no_grad()
 def predict_answers(
-    model: Model, past: DynamicCache, prompts: Sequence[list[int]], answers: Sequence[list[int]]
+    model: Model, past: Cache, prompts: Sequence[list[int]], answers: Sequence[list[int]]
 ) -> list[torch.Tensor]:
     """For each row of `past`, the `[answer tokens, vocabulary]` log-probabilities given the answer so far."""
     fed = [

@@ -1,90 +1,101 @@
-"""Converts between Transformers' cache objects and the neutral cache."""
+"""Converts between Transformers' cache objects and the neutral cache. Checks nothing but lengths."""
 
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from kvcompress.connectors.transformers.forward import Model, evaluating, forward, new_cache
-from kvcompress.core.cache import KVCache, Layer
-from kvcompress.core.errors import InputError, MismatchError, UnsupportedError
-from kvcompress.core.layout import Layout
+from kvcompress.connectors.transformers.forward import Model, new_cache
+from kvcompress.connectors.transformers.layers import KeepingWindowLayer, fill_layer, read_layer
+from kvcompress.connectors.transformers.placement import placement_of
+from kvcompress.core.cache import KVCache, Layer, layer_like
+from kvcompress.core.dtypes import torch_dtype
+from kvcompress.core.errors import MismatchError
 
 # Set on a cache object that was filled with lossy values, so that what is computed on top of them stays marked.
 LOSSY_MARK = "kvcompress_lossy"
 
 
-class Placement(NamedTuple):
-    """A model's cache as the model itself makes it: its shape and dtypes, and each layer's device."""
-
-    shape: Layout
-    devices: dict[int, torch.device]
-
-
-_placements: WeakKeyDictionary[Model, tuple[object, Placement]] = WeakKeyDictionary()
-
-
-def placement_of(model: Model) -> Placement:
-    """Found by running one token, since offloaded parameters do not say where their layer computes."""
-    whereabouts = [(weight.device, weight.dtype) for weight in model.parameters()]
-    if model not in _placements or _placements[model][0] != whereabouts:
-        past = new_cache(model)
-        with torch.no_grad(), evaluating(model):
-            forward(model, torch.zeros(1, 1, dtype=torch.int64), past)
-        cache = KVCache(read_layers(model, past))
-        if not cache.nbytes:
-            raise UnsupportedError(f"{type(model).__name__} keeps no KV cache")
-        devices = {index: layer.tensors["key"].device for index, layer in cache.layers.items() if layer.tensors}
-        _placements[model] = whereabouts, Placement(cache.layout, devices)
-    return _placements[model][1]
-
-
-def read_layers(model: Model, past: Any, row: int = 0) -> list[Layer]:
-    """Views of one sequence of a batch."""
-    expected = new_cache(model).layers
-    layers = []
-    for index, layer in enumerate(past.layers):
-        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) or type(layer).__name__ == "DummyLayer":
-            held = layer.keys is not None and layer.keys.ndim == 4
-            window = getattr(expected[index], "sliding_window", None) if index < len(expected) else None
-            layers.append(
-                Layer({"key": layer.keys[row], "value": layer.values[row]}, window=window) if held else Layer()
-            )
-        else:
-            raise UnsupportedError(f"layer {index} keeps its cache in a {type(layer).__name__}, which is not supported")
-    return layers
-
-
-def to_transformers(model: Model, cache: KVCache, copies: int = 1) -> DynamicCache:
-    """A cache object with `copies` rows, each layer on its own device and in its own dtype. Checks only lengths."""
-    past, (shape, devices) = new_cache(model), placement_of(model)
-    if not cache.tokens:
-        return past
-    setattr(past, LOSSY_MARK, cache.layout.lossy)
-    for index, device in devices.items():
-        expected = shape.layers[index]
-        needed = min(cache.tokens, expected.window - 1 if expected.window else cache.tokens)
-        held = cache.layout.layers[index].tokens
-        if held < needed:
-            raise MismatchError(
-                f"layer {index} holds {held} tokens, but position {cache.tokens} needs the last {needed}"
-            )
-        key, value = (
-            cache.layers[index].tensors[part.name][:, held - needed :].to(device, getattr(torch, part.dtype))
-            for part in expected.tensors
-        )
-        past.update(key.expand(copies, -1, -1, -1), value.expand(copies, -1, -1, -1), index)
-        if expected.window:
-            past.layers[index].cumulative_length = cache.tokens  # type: ignore[union-attr]
+def keeping_cache(model: Model) -> DynamicCache:
+    """An empty cache whose sliding-window layers drop nothing by themselves."""
+    past = new_cache(model)
+    past.layers = [
+        KeepingWindowLayer(layer.sliding_window) if type(layer) is DynamicSlidingWindowLayer else layer
+        for layer in past.layers
+    ]
     return past
 
 
-def single_sequence_length(past: Any) -> int:
-    if not hasattr(past, "layers"):
-        raise InputError(f"expected a Transformers cache object, not a {type(past).__name__}")
-    rows = {len(layer.keys) for layer in past.layers if getattr(layer, "keys", None) is not None}
-    if rows - {0, 1}:
-        raise InputError(f"the cache holds a batch of {max(rows)} sequences; give one")
-    return max((int(layer.get_seq_length()) for layer in past.layers if hasattr(layer, "get_seq_length")), default=0)
+def read_layers(model: Model, past: Any, row: int = 0, tokens: int | None = None) -> dict[int, Layer]:
+    """This rank's part of one sequence of a batch, or of its last `tokens` tokens. State is copied; the rest is not."""
+    layers = {}
+    for index, expected in placement_of(model).shape.layers.items():
+        tensors, states = read_layer(past.layers[index], index) if index < len(past.layers) else ({}, {})
+        if {*tensors, *states} != {part.name for part in expected.parts}:
+            raise MismatchError(f"layer {index} of the cache object does not hold what this model's does")
+        first = 0 if tokens is None or not tensors else max(tensors["key"].shape[2] - tokens, 0)
+        layers[index] = layer_like(
+            expected,
+            {name: tensor[row, :, first:] for name, tensor in tensors.items()},
+            {name: state[row].clone() for name, state in states.items()},  # the model updates it in place
+        )
+    return layers
+
+
+def to_transformers(model: Model, rows: Sequence[KVCache], into: Cache | None = None, length: int = 0) -> Cache:
+    """A cache object with a row for each cache, padded on the left to the longest or to `length`.
+
+    Each layer is on its own device, in its own dtype. A cache may have all heads, or just this rank's.
+    """
+    past, (shape, devices, _) = new_cache(model) if into is None else into, placement_of(model)
+    length = max(length, *(row.tokens for row in rows))
+    setattr(past, LOSSY_MARK, any(row.layout.lossy for row in rows))
+    for index, device in devices.items() if length else ():
+        expected = shape.layers[index]
+        for row in rows:
+            _require_enough(row, index, expected.window, bool(expected.tensors), bool(expected.states))
+        held = max((row.layout.layers[index].tokens for row in rows if row.tokens), default=0)
+        width = max(held, min(length, expected.window - 1)) if expected.window else length
+        tensors, states = {}, {}
+        for part in expected.tensors:
+            size, found = (expected.heads, width, part.width), []
+            for row in rows:
+                where = row.layout.locate(index, expected.head_range, row.layout.positions(index)) if row.tokens else ()
+                found.append(row.layers[index].tensors[part.name][where] if row.tokens else None)
+            tensors[part.name] = _stacked(found, size, torch_dtype(part.dtype), device)
+        for state in expected.states:
+            found = [row.layers[index].states[state.name] if row.tokens else None for row in rows]
+            states[state.name] = _stacked(found, state.shape, torch_dtype(state.dtype), device)
+        fill_layer(past.layers[index], tensors, states, length)
+    return past
+
+
+def _require_enough(cache: KVCache, index: int, window: int | None, has_tensors: bool, has_state: bool) -> None:
+    if not cache.tokens:
+        return
+    held, needed = cache.layout.layers[index], min(cache.tokens, window - 1 if window else cache.tokens)
+    if has_tensors and held.tokens < needed:
+        raise MismatchError(
+            f"layer {index} holds {held.tokens} tokens, but position {cache.tokens} needs the last {needed}"
+        )
+    if has_state and not held.states:
+        raise MismatchError(
+            f"layer {index}'s recurrent state was not saved at position {cache.tokens}, and cannot be cut back to it; "
+            "the prompt must go on past the cache"
+        )
+
+
+def _stacked(
+    rows: Sequence[torch.Tensor | None], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """`[rows, *shape]`, with zeros for a missing row, and before a row that has too few tokens on axis 1."""
+
+    def full(row: torch.Tensor | None) -> torch.Tensor:
+        if row is None:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        row = row.to(device, dtype)
+        return row if row.shape == shape else torch.nn.functional.pad(row, (0, 0, shape[1] - row.shape[1], 0))
+
+    return full(rows[0])[None] if len(rows) == 1 else torch.stack([full(row) for row in rows])

@@ -3,41 +3,98 @@
 from typing import Any
 
 import torch
+from transformers import Cache
 
-from kvcompress.connectors.transformers.caches import LOSSY_MARK, placement_of, read_layers, single_sequence_length
-from kvcompress.connectors.transformers.forward import Model, check_prompt, evaluating, forward, new_cache
+from kvcompress.connectors.transformers.caches import LOSSY_MARK, keeping_cache, read_layers
+from kvcompress.connectors.transformers.forward import Model, check_prompt, evaluating, forward
 from kvcompress.connectors.transformers.identity import identify
+from kvcompress.connectors.transformers.layers import KeepingWindowLayer
+from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.core.cache import KVCache, TokenIds, as_token_ids
-from kvcompress.core.errors import InputError
+from kvcompress.core.errors import InputError, UsageError
+from kvcompress.core.tensors import rounded_to
+from kvcompress.storage.matching import first_needed
+
+# Activations and masks grow with the piece, so this bounds what prefill needs beside the cache.
+PIECE_TOKENS = 2048
 
 
-@torch.no_grad()
-def extract(model: Model, token_ids: TokenIds, *, dtype: torch.dtype | None = None) -> KVCache:
-    """Prefills one sequence and returns its cache, rounded to `dtype` if that is given."""
+def extract(
+    model: Model, token_ids: TokenIds, *, dtype: torch.dtype | None = None, piece_tokens: int = PIECE_TOKENS
+) -> KVCache:
+    """Prefills one sequence and returns its cache, rounded to `dtype` if that is given.
+
+    Under tensor parallelism it holds this rank's heads; `gather` joins them. Recurrent state cannot be cut back, so
+    for a model that has some the last token is left out, and the cache serves this prompt as well as longer ones.
+    """
     ids = as_token_ids(token_ids)
     if not len(ids):
         raise InputError("the prompt is empty")
     check_prompt(model, ids)
-    placement_of(model)  # refuses an unsupported model before the long pass
-    past = new_cache(model)
-    for layer in past.layers:
-        # One token more than the next needs, so that the last token can be computed again for its logits.
-        if hasattr(layer, "sliding_window"):
-            layer.sliding_window += 1
+    if placement_of(model).has_state and len(ids) > 1:
+        ids = ids[:-1]
+    past = keeping_cache(model)
+    prefill(model, ids, past, 0, piece_tokens)
+    for layer in past.layers if dtype else ():
+        # In place of the originals, one at a time, so that the cache is never there twice.
+        for name in ("keys", "values"):
+            if (tensor := getattr(layer, name, None)) is not None and dtype:
+                setattr(layer, name, rounded_to(tensor, dtype))
+    return KVCache(read_layers(model, past), ids, model=identify(model))
+
+
+@torch.no_grad()
+def prefill(model: Model, ids: torch.Tensor, past: Cache, done: int, piece_tokens: int = PIECE_TOKENS) -> None:
+    """Computes `[tokens]` ids from `done` on. Windows keep what a store or the same prompt again would need."""
+    if piece_tokens < 1:
+        raise UsageError("a piece must hold at least one token")
     with evaluating(model):
-        forward(model, ids[None], past)
-    cache = from_transformers(model, past, ids)
-    return cache.to_dtype(dtype) if dtype else cache
+        for start in range(done, len(ids), piece_tokens):
+            forward(model, ids[None, start : start + piece_tokens], past)
+            for layer in past.layers:
+                if isinstance(layer, KeepingWindowLayer):
+                    layer.keep_from(first_needed(layer.sliding_window, layer.get_seq_length() - 1))
 
 
-def from_transformers(model: Model, past: Any, token_ids: TokenIds) -> KVCache:
-    """A view of the cache object that `model` filled for one unpadded sequence.
+def gather(model: Model, cache: KVCache) -> KVCache:
+    """Every head of a cache, on every rank, from each rank's part. Without tensor parallelism, the cache itself."""
+    whole = all(layer.heads == layer.total_heads for layer in cache.layout.layers.values())
+    return cache if whole else placement_of(model).ranks.whole(cache)
 
-    `token_ids` may have one id more than the cache has tokens, as the output of `generate` does.
+
+def from_transformers(
+    model: Model,
+    past: Any,
+    token_ids: torch.Tensor | TokenIds,
+    attention_mask: torch.Tensor | None = None,
+    *,
+    row: int | None = None,
+) -> KVCache:
+    """A view of one sequence of the cache object that `model` filled.
+
+    `token_ids` may have one id more than the cache has tokens, as the output of `generate` does. For a batch, give
+    the `[batch, tokens]` ids, the `row` to take and, if it was padded on the left, the prompts' `attention_mask`.
     """
-    ids, length = as_token_ids(token_ids), single_sequence_length(past)
+    if not hasattr(past, "layers"):
+        raise InputError(f"expected a Transformers cache object, not a {type(past).__name__}")
+    rows = max((len(layer.keys) for layer in past.layers if getattr(layer, "keys", None) is not None), default=0)
+    if (row is None and rows != 1) or not 0 <= (row or 0) < rows:
+        raise InputError(f"the cache holds {rows} sequences; say which with row=")
+    given = torch.as_tensor(token_ids) if rows > 1 else None
+    ids, length = as_token_ids(token_ids if given is None or given.ndim < 2 else given[row]), int(past.get_seq_length())
     if len(ids) - length not in (0, 1):
         raise InputError(f"there are {len(ids)} token ids, but the cache holds {length} tokens")
-    check_prompt(model, ids[:length])
-    lossy = getattr(past, LOSSY_MARK, False)
-    return KVCache(read_layers(model, past), ids[:length], model=identify(model), lossy=lossy)
+    padding = 0 if attention_mask is None else left_padding(attention_mask)[row or 0]
+    ids = ids[padding:length]
+    check_prompt(model, ids)
+    layers = read_layers(model, past, row or 0, len(ids))
+    return KVCache(layers, ids, model=identify(model), lossy=getattr(past, LOSSY_MARK, False))
+
+
+def left_padding(attention_mask: torch.Tensor) -> list[int]:
+    """How many tokens at the start of each row of a `[batch, tokens]` mask are padding."""
+    mask = torch.atleast_2d(torch.as_tensor(attention_mask)).bool()
+    if (mask[:, :-1] & ~mask[:, 1:]).any():
+        raise InputError("prompts must be padded on the left only; set the tokenizer's padding_side to 'left'")
+    padding: list[int] = (~mask).sum(1).tolist()
+    return padding

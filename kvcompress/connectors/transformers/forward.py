@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from kvcompress.core.cache import check_vocabulary
 from kvcompress.core.errors import InputError, UnsupportedError
@@ -22,10 +22,16 @@ def _parameters(function: Any) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
+def unwrapped(model: Model) -> Model:
+    """The model inside a PEFT or `torch.compile` wrapper."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def cache_argument(model: Model) -> str:
     """Chosen by signature, since a `forward` that lacks the name ignores it silently."""
     for name in ("cache", "past_key_values"):
-        if name in _parameters(type(model).forward):
+        if name in _parameters(type(unwrapped(model)).forward):
             return name
     raise UnsupportedError(f"{type(model).__name__} takes no KV cache")
 
@@ -37,14 +43,16 @@ def text_config(model: Model) -> Any:
 def new_cache(model: Model) -> DynamicCache:
     if model.config.is_encoder_decoder:
         raise UnsupportedError("encoder-decoder models are not supported: their cache depends on the encoder's input")
+    if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+        raise UnsupportedError(f"{type(model).__name__} has a cache class of its own, whose contents are unknown to us")
     return DynamicCache(config=model.config)
 
 
-def forward(model: Model, ids: torch.Tensor, past: DynamicCache, last: int = 1, **inputs: torch.Tensor) -> torch.Tensor:
+def forward(model: Model, ids: torch.Tensor, past: Cache, last: int = 1, **inputs: torch.Tensor) -> torch.Tensor:
     """Adds `[batch, tokens]` ids to `past`, and returns the float32 `[batch, last, vocabulary]` logits."""
     arguments: dict[str, Any] = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     arguments[cache_argument(model)] = past
-    if "logits_to_keep" in _parameters(type(model).forward):
+    if "logits_to_keep" in _parameters(type(unwrapped(model)).forward):
         arguments["logits_to_keep"] = last
     logits: torch.Tensor = model(input_ids=ids.to(model.device), use_cache=True, return_dict=True, **arguments).logits
     return logits[:, -last:].float()
@@ -82,12 +90,18 @@ def check_prompt(model: Model, ids: torch.Tensor, new_tokens: int = 0) -> None:
     if not ropes and len(ids) + new_tokens > length:
         more = f" and {new_tokens} new ones" if new_tokens else ""
         raise InputError(f"the prompt's {len(ids)} tokens{more} do not fit the model's {length} positions")
-    for kind in (str(rope.get("rope_type")) for rope in ropes):
-        if len(ids) > length and (kind == "longrope" or "dynamic" in kind):
-            raise UnsupportedError(
-                f"the prompt has {len(ids)} tokens, and past {length} this model's {kind} RoPE makes a prefix's keys "
-                "depend on the total length, so a cache cannot be reused"
-            )
+    if not is_reusable(model, len(ids)):
+        raise UnsupportedError(
+            f"the prompt has {len(ids)} tokens, and past {length} this model's dynamic RoPE makes a prefix's keys "
+            "depend on the total length, so a cache cannot be reused"
+        )
+
+
+def is_reusable(model: Model, tokens: int) -> bool:
+    kinds = [str(rope.get("rope_type")) for rope in _rope_settings(text_config(model))]
+    return tokens <= (context_length(model) or tokens) or not any(
+        kind == "longrope" or "dynamic" in kind for kind in kinds
+    )
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:

@@ -1,63 +1,179 @@
-"""Generation on top of a restored cache."""
+"""Generation on top of restored caches: from files, or from a store that also gets what is new."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache
+from transformers import Cache, StaticCache
 from transformers.generation.streamers import BaseStreamer
 
-from kvcompress.connectors.transformers.caches import to_transformers
-from kvcompress.connectors.transformers.forward import (
-    Model,
-    cache_argument,
-    check_prompt,
-    evaluating,
-    forward,
-    new_cache,
-)
+from kvcompress.connectors.transformers.caches import keeping_cache, read_layers, to_transformers
+from kvcompress.connectors.transformers.extraction import prefill
+from kvcompress.connectors.transformers.forward import Model, cache_argument, check_prompt, evaluating, is_reusable
 from kvcompress.connectors.transformers.injection import usable_prefix
-from kvcompress.core.cache import KVCache, TokenIds, as_token_ids
-from kvcompress.core.errors import InputError
+from kvcompress.connectors.transformers.placement import placement_of
+from kvcompress.connectors.transformers.request import Request, other_inputs
+from kvcompress.connectors.transformers.stored import ModelStore
+from kvcompress.core.cache import KVCache, TokenIds
+from kvcompress.core.errors import InputError, UnsupportedError
+from kvcompress.core.layout import Layout
+from kvcompress.core.progress import log
 from kvcompress.core.tensors import rounded_to
+from kvcompress.storage.store import Store
+
+Caches = KVCache | Sequence[KVCache | None] | None
 
 
-@torch.no_grad()
+class Generation(NamedTuple):
+    output: Any  # what `model.generate` returned
+    restored_tokens: list[int]  # for each prompt
+
+
+class _Row(NamedTuple):
+    """One prompt, computed up to its last token."""
+
+    layout: Layout
+    restored: int
+    saveable: bool
+
+
 def generate(
     model: Model,
-    prompt_ids: TokenIds,
-    cache: KVCache | None = None,
+    input_ids: TokenIds | None = None,
+    cache: Caches = None,
     *,
+    store: Store | None = None,
+    salt: str | None = None,
     cache_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Any:
-    """`model.generate` for one prompt, computing only the tokens that `cache` does not hold.
+    """`model.generate`, computing only the tokens that are not in `cache` or in `store`.
 
-    `options` and the result are those of `model.generate`. With `cache_dtype`, the prompt's cache is rounded to it
-    before decoding, so that a run with no cache is comparable to one from a cache of that dtype.
+    `options` and the result are those of `model.generate`; a batch is padded on the left. `cache` is one for all
+    prompts, or one for each. The store gets each prompt and its reply, under the tenant's `salt`. With `cache_dtype`,
+    a prompt's cache is rounded to it before decoding, so that a miss gives what a later hit will.
     """
-    ids = as_token_ids(prompt_ids)
-    if not len(ids):
-        raise InputError("the prompt is empty")
-    check_prompt(model, ids, options.get("max_new_tokens") or 0)
-    mask = options.pop("attention_mask", None)
-    if mask is not None and not bool(mask.all()):
-        raise InputError("the prompt is padded; give its own tokens only")
+    return generate_counting(model, input_ids, cache, store, salt, cache_dtype, options).output
 
-    prefix = None if cache is None else usable_prefix(model, cache, ids)
-    past = new_cache(model) if prefix is None else to_transformers(model, prefix)
-    restored = 0 if prefix is None else prefix.tokens
+
+@torch.no_grad()
+def generate_counting(
+    model: Model,
+    input_ids: TokenIds | None,
+    cache: Caches,
+    store: Store | None,
+    salt: str | None,
+    cache_dtype: torch.dtype | None,
+    options: dict[str, Any],
+) -> Generation:
+    if others := other_inputs(options):
+        if cache is not None:
+            raise UnsupportedError(f"a cache cannot be matched with a prompt that has {', '.join(others)}")
+        log.info("The store is bypassed, since %s is not part of its keys.", others[0])
+        return Generation(model.generate(**({} if input_ids is None else {"input_ids": input_ids}), **options), [])
+
+    request, placement = Request(model, input_ids, options), placement_of(model)
+    given = [cache] * len(request.prompts) if cache is None or isinstance(cache, KVCache) else list(cache)
+    if len(given) != len(request.prompts):
+        raise InputError(f"there are {len(given)} caches for {len(request.prompts)} prompts")
+    for prompt in request.prompts:
+        check_prompt(model, prompt, request.options.get("max_new_tokens") or 0)
+    stored = None if store is None else ModelStore(model, store, cache_dtype, salt)
+
+    rows, caches = [], []
+    for prompt, explicit in zip(request.prompts, given, strict=True):
+        past, row = _compute_prompt(model, prompt, explicit, stored, cache_dtype)
+        rows.append(row)
+        caches.append(_cache_in(model, past, 0, row.layout))
+        # Generation overwrites these, so this is the last moment to save them.
+        if stored and (placement.has_state or request.static):
+            _save(stored, caches[-1], row, prompt, cache_dtype)
+    if request.static or len(rows) * request.copies > 1 or not request.mask.all():
+        into = StaticCache(model.config, request.total_length) if request.static else keeping_cache(model)
+        repeated = [cache for cache in caches for _ in range(request.copies)]
+        past = to_transformers(model, repeated, into, request.ids.shape[1] - 1)
+        del repeated
+    del caches
+
+    if request.setting("do_sample") and placement.ranks.size > 1:  # every rank must draw the same tokens
+        torch.manual_seed(placement.ranks.numbers([int(torch.randint(2**62, ()))])[0][0])
+    # The model's own generation config could otherwise pass over the cache.
+    fixed = {cache_argument(model): past, "use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
     with evaluating(model):
-        if restored < len(ids) - 1:
-            forward(model, ids[None, restored:-1], past)
-        if cache_dtype is not None:
-            _round(past, cache_dtype)
-        if (rows := _rows_needed(model, options)) > 1:
-            past.batch_repeat_interleave(rows)  # `generate` expands the ids, but not a cache that it was given
-        ids = ids[None].to(model.device)
-        # Either of these, from the model's own generation config, would pass over the cache.
-        options |= {cache_argument(model): past, "use_cache": True, "cache_implementation": None}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), **options | {"prefill_chunk_size": None})
+        output = model.generate(input_ids=request.ids, attention_mask=request.mask, **request.options | fixed)
+    if stored and not request.static:
+        _save_afterwards(model, stored, request, rows, past, getattr(output, "sequences", output), cache_dtype)
+    return Generation(output, [row.restored for row in rows])
+
+
+def _compute_prompt(
+    model: Model, prompt: torch.Tensor, explicit: KVCache | None, stored: ModelStore | None, dtype: torch.dtype | None
+) -> tuple[Cache, _Row]:
+    prefix, saveable = KVCache([]), True
+    if explicit is not None:
+        # Values that are known only by their shape must not enter the store under this model's name.
+        prefix, saveable = usable_prefix(model, explicit, prompt), explicit.layout.model is not None
+    if (
+        stored
+        and prefix.tokens < len(prompt) - 1
+        and (hit := stored.load(prompt, len(prompt) - 1)).tokens > prefix.tokens
+    ):
+        prefix, saveable = hit, True
+    past = to_transformers(model, [prefix], keeping_cache(model))
+    prefill(model, prompt[:-1], past, prefix.tokens)
+    for layer in past.layers if dtype else ():
+        for tensor in (getattr(layer, "keys", None), getattr(layer, "values", None)):
+            if tensor is not None and dtype and tensor.dtype != dtype:
+                tensor.copy_(rounded_to(tensor, dtype))
+    layers = read_layers(model, past) if len(prompt) > 1 else {}
+    layout = KVCache(layers, end=len(prompt) - 1, lossy=prefix.layout.lossy).layout
+    return past, _Row(layout, prefix.tokens, saveable)
+
+
+def _cache_in(model: Model, past: Cache, number: int, before: Layout, grown: int = 0) -> KVCache:
+    """A row of a batch without its padding. It had the layout `before`, and has since grown by so many tokens."""
+    if not before.tokens + grown:
+        return KVCache([])
+    layers = {}
+    for index, layer in read_layers(model, past, number).items():
+        held = grown + (before.layers[index].tokens if before.tokens else 0)
+        layers[index] = replace(layer, tensors={name: t[:, t.shape[1] - held :] for name, t in layer.tensors.items()})
+    return KVCache(layers, end=before.tokens + grown, lossy=before.lossy)
+
+
+def _save_afterwards(
+    model: Model,
+    stored: ModelStore,
+    request: Request,
+    rows: list[_Row],
+    past: Cache,
+    sequences: torch.Tensor,
+    dtype: torch.dtype | None,
+) -> None:
+    """Each prompt is saved, and again with its reply, for a next turn that may tokenise the reply otherwise."""
+    width, has_state = request.ids.shape[1], placement_of(model).has_state
+    grown = int(past.get_seq_length()) - (width - 1)
+    # Beams move between rows, so a row's cache is not that of the sequence returned for it.
+    follows_output = (request.setting("num_beams") or 1) == 1 and grown == sequences.shape[1] - width
+    for number, (prompt, row) in enumerate(zip(request.prompts, rows, strict=True)):
+        if grown < 1:
+            return
+        cache = _cache_in(model, past, number * request.copies, row.layout, grown)
+        reply = request.until_end(sequences[number * request.copies, width:-1].cpu()) if follows_output else prompt[:0]
+        ids = torch.cat([prompt, reply])
+        for end in sorted({len(prompt), len(ids)}):
+            if is_reusable(model, end) and (not has_state or (follows_output and end == cache.tokens)):
+                _save(stored, cache.select(end=end), row, ids, dtype)
+
+
+def _save(stored: ModelStore, cache: KVCache, row: _Row, ids: torch.Tensor, dtype: torch.dtype | None) -> None:
+    """An exact cache goes whole, to fill any tier that lacks its beginning. Lossy values are never encoded again."""
+    start = row.restored if cache.layout.lossy else 0
+    if row.saveable and start < cache.tokens:
+        part = cache.select(start=start)
+        stored.save(part.to_dtype(dtype) if dtype else part, ids)
 
 
 class FirstTokenClock(BaseStreamer):
@@ -73,19 +189,3 @@ class FirstTokenClock(BaseStreamer):
 
     def end(self) -> None:
         pass
-
-
-def _round(past: DynamicCache, dtype: torch.dtype) -> None:
-    for layer in past.layers:
-        for tensor in (getattr(layer, "keys", None), getattr(layer, "values", None)):
-            if tensor is not None and tensor.dtype != dtype:
-                tensor.copy_(rounded_to(tensor, dtype))
-
-
-def _rows_needed(model: Model, options: dict[str, Any]) -> int:
-    configs = (options.get("generation_config"), model.generation_config)
-
-    def setting(name: str) -> int:
-        return next(filter(None, (options.get(name), *(getattr(config, name, None) for config in configs))), 1)
-
-    return max(setting("num_beams"), setting("num_return_sequences"))

@@ -1,18 +1,28 @@
-"""The identity of a loaded model."""
+"""The identity of a loaded model: its checkpoint, what has changed in memory since, and its active adapters."""
 
+import hashlib
+import json
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakKeyDictionary
+from typing import Any
 
+import torch
+import xxhash
 from huggingface_hub import constants
 
+from kvcompress.connectors.transformers.adapters import split_adapters
 from kvcompress.connectors.transformers.forward import Model, text_config
+from kvcompress.connectors.transformers.ranks import Ranks, ranks_of
 from kvcompress.core.errors import FormatError, UnsupportedError, UsageError
-from kvcompress.core.identity import Sample, checkpoint_samples, model_digest, sample_of
+from kvcompress.core.identity import Sample, checkpoint_samples, model_digest, sample_of, sample_places
 from kvcompress.core.layout import ModelId
+from kvcompress.core.tensors import bytes_of
 
-_given: WeakKeyDictionary[Model, str] = WeakKeyDictionary()
+_given: weakref.WeakKeyDictionary[Model, str] = weakref.WeakKeyDictionary()
+# By a weight's `id`: the version that was hashed, and its hash.
+_hashes: dict[int, tuple[int, int]] = {}
 
 
 def set_identity(model: Model, identity: str) -> None:
@@ -23,26 +33,89 @@ def set_identity(model: Model, identity: str) -> None:
 
 
 def identify(model: Model) -> ModelId:
-    """The identity of the model's checkpoint if its weights are still those, and otherwise of the weights it has."""
-    name = model.name_or_path or type(model).__name__
+    """Equal on every rank, and collective under tensor parallelism."""
+    name, ranks = model.name_or_path or type(model).__name__, ranks_of(model)
+    weights, adapters, settings = split_adapters(model)
     if model in _given:
-        return ModelId(name, _given[model])
+        digest, changed = _given[model], adapters
+    else:
+        digest = _sampled_digest(model, weights, ranks)
+        # Torch counts in-place changes, so weights that were edited or trained can be hashed in full.
+        changed = adapters | {key: weight for key, weight in weights.items() if _version(weight)}
+    if not changed and not settings:
+        return ModelId(name, digest)
+    hashes = ranks.numbers([_full_hash(weight, fresh=key in adapters) for key, weight in sorted(changed.items())])
+    described = json.dumps([digest, sorted(changed), hashes, settings], default=str)
+    return ModelId(name, hashlib.sha256(described.encode()).hexdigest()[:32])
+
+
+def _sampled_digest(model: Model, weights: Mapping[str, torch.Tensor], ranks: Ranks) -> str:
+    """That of the checkpoint if the weights' samples are still its own, and otherwise that of the samples."""
     config = text_config(model).to_dict()
-    weights = dict(model.named_parameters())
-    loaded = {key: sample_of(weight) for key, weight in weights.items() if not weight.is_meta}
+    loaded = _samples({key: weight for key, weight in weights.items() if not weight.is_meta}, ranks)
     for folder in _checkpoint_folders(model.name_or_path):
         with suppress(FormatError):  # the model did not come from a damaged checkpoint
             stored = checkpoint_samples(folder)
             if stored and all(
                 _is_stored(key, sample, stored, model.base_model_prefix) for key, sample in loaded.items()
             ):
-                return ModelId(name, model_digest(config, stored))
+                return model_digest(config, stored)
     if len(loaded) < len(weights):
         raise UnsupportedError(
             "some weights are offloaded and the rest match no checkpoint, so the model cannot be told from others; "
             "name it with set_identity or --model-id"
         )
-    return ModelId(name, model_digest(config, loaded))
+    return model_digest(config, loaded)
+
+
+def _samples(weights: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, Sample]:
+    """A weight that is divided among the ranks gives the samples that it would give whole."""
+    divided = {key: _own_share(weight, ranks) for key, weight in weights.items() if _division(weight) is not None}
+    samples = {key: sample_of(_local(weight)) for key, weight in weights.items() if key not in divided}
+    if divided:
+        summed = torch.stack(ranks.gather(torch.cat(list(divided.values())))).sum(0)
+        for key, values in zip(divided, summed.split([len(share) for share in divided.values()]), strict=True):
+            samples[key] = Sample(tuple(weights[key].shape), values.to(weights[key].dtype))
+    return samples
+
+
+def _own_share(weight: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """The samples that this rank holds as float32, with zeros for the others."""
+    division, local = _division(weight), _local(weight).detach()
+    where = list(torch.unravel_index(sample_places(weight.numel()), tuple(weight.shape)))
+    # Each of the tensors that were fused along this axis is cut into a chunk for every rank.
+    fused = int(getattr(division, "split_factor", 1))
+    length = weight.shape[division.dim] // fused
+    chunk = -(-length // ranks.size)
+    part, place = where[division.dim] // length, where[division.dim] % length
+    ours = place // chunk == ranks.rank
+    where[division.dim] = part * (local.shape[division.dim] // fused) + place % chunk
+    values = torch.zeros(len(ours))
+    values[ours] = local[tuple(axis[ours].to(local.device) for axis in where)].float().cpu()
+    return values
+
+
+def _division(weight: torch.Tensor) -> Any:
+    return next((placement for placement in getattr(weight, "placements", ()) if hasattr(placement, "dim")), None)
+
+
+def _local(weight: torch.Tensor) -> torch.Tensor:
+    local: torch.Tensor = getattr(weight, "_local_tensor", weight)
+    return local
+
+
+def _version(weight: torch.Tensor) -> int:
+    return 0 if weight.is_meta or weight.is_inference() else int(weight._version)
+
+
+def _full_hash(weight: torch.Tensor, fresh: bool) -> int:
+    """`fresh` is for adapters, which are small, and are swapped in ways that torch does not count."""
+    known = _hashes.get(id(weight))
+    if known is None:
+        weakref.finalize(weight, _hashes.pop, id(weight), None)
+    if fresh or known is None or known[0] != _version(weight):
+        known = _hashes[id(weight)] = _version(weight), xxhash.xxh3_64_intdigest(bytes_of(_local(weight))) >> 1
+    return known[1]
 
 
 def _checkpoint_folders(name: str) -> Iterator[Path]:

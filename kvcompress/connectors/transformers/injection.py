@@ -1,21 +1,31 @@
 """Puts a cache back into a model, once it is known to belong there."""
 
-import torch
-from transformers import DynamicCache
+from typing import Any
 
-from kvcompress.connectors.transformers.caches import placement_of, to_transformers
+import torch
+from transformers import Cache
+
+from kvcompress.connectors.transformers.caches import to_transformers
 from kvcompress.connectors.transformers.forward import Model, check_prompt
 from kvcompress.connectors.transformers.identity import identify
+from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.core.cache import KVCache, TokenIds, as_token_ids
 from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.core.layout import span
+from kvcompress.core.shards import whole_layout
 
 
-def inject(model: Model, cache: KVCache, prompt_ids: TokenIds) -> DynamicCache:
+def inject(model: Model, cache: KVCache, prompt_ids: TokenIds, *, into: Cache | None = None) -> Cache:
     """A Transformers cache from which `model` can go on with the prompt, which must begin with the cache's tokens.
 
-    The prompt's last token is always left out: `generate` is silently wrong with nothing left to compute.
+    It is a `DynamicCache`, or else `into`, which must be empty: a `StaticCache`, say. Under tensor parallelism each
+    rank takes its own heads. The prompt's last token is always left out: `generate` is silently wrong with nothing
+    left to compute.
     """
-    return to_transformers(model, usable_prefix(model, cache, as_token_ids(prompt_ids)))
+    ids = as_token_ids(prompt_ids)
+    for layer in [] if into is None else into.layers:
+        _check_room(layer, len(ids))
+    return to_transformers(model, [usable_prefix(model, cache, ids)], into)
 
 
 def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor) -> KVCache:
@@ -34,11 +44,28 @@ def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor) -> KVCache:
     return cache.select(end=min(cache.tokens, len(ids) - 1))
 
 
+def _check_room(layer: Any, tokens: int) -> None:
+    if getattr(layer, "keys", None) is not None and int(layer.get_seq_length()):
+        raise InputError("the cache object to fill is not empty")
+    if tokens > getattr(layer, "max_cache_len", tokens) and not layer.is_sliding:
+        raise InputError(f"the prompt's {tokens} tokens do not fit a static cache of {layer.max_cache_len}")
+
+
 def _check_model(model: Model, cache: KVCache) -> None:
     if cache.layout.model and cache.layout.model.digest != (ours := identify(model)).digest:
         raise MismatchError(f"the cache is from another model: {cache.layout.model}, not {ours}")
-    if difference := cache.layout.shape_difference(placement_of(model).shape):
+    if not cache.tokens:
+        return
+    shape = placement_of(model).shape
+    if difference := whole_layout(cache.layout).shape_difference(whole_layout(shape)):
         raise MismatchError(f"the cache has another shape than the model's: {difference}")
+    for index, layer in shape.layers.items():
+        held = cache.layout.layers[index].head_range if layer.tensors else ()
+        if any(head not in held for head in layer.head_range):
+            raise MismatchError(
+                f"the cache is a shard with heads {span(held)} of layer {index}, but heads {span(layer.head_range)} "
+                "are needed here; join the shards first"
+            )
 
 
 def _check_beginning(prompt: torch.Tensor, cached: torch.Tensor) -> None:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.distributed.configuration_utils import DistributedConfig
 
 from kvcompress.connectors.transformers.forward import Model, Tokenizer
 from kvcompress.connectors.transformers.identity import set_identity
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.dtypes import torch_dtype
 from kvcompress.core.errors import ModelError, UnsupportedError, UsageError
+from kvcompress.core.launch import launched_as
 
 
 class LoadedModel(NamedTuple):
@@ -32,11 +34,43 @@ def load_model(options: ModelOptions) -> LoadedModel:
     stored_dtype = config.dtype or torch.float32
     compute_dtype = dtype or (stored_dtype if _is_fast(stored_dtype, device) else torch.float32)
     tokenizer = _load(AutoTokenizer, options.model, **source)
-    device_map = options.device_map or (None if device.type == "cpu" else device)
-    model = _load(AutoModelForCausalLM, options.model, dtype=compute_dtype, device_map=device_map, **source)
+    launch = launched_as()
+    if launch and launch.size > 1:
+        placing = _tensor_parallel(options, config, launch.size, device)
+    else:
+        placing = {"device_map": options.device_map or (None if device.type == "cpu" else device)}
+    model = _load(AutoModelForCausalLM, options.model, dtype=compute_dtype, **placing, **source)
     if options.model_id is not None:
         set_identity(model, options.model_id)
     return LoadedModel(model.eval(), tokenizer, cache_dtype or dtype or stored_dtype)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    return _load(AutoTokenizer, name)
+
+
+def _tensor_parallel(options: ModelOptions, config: Any, size: int, device: torch.device) -> dict[str, Any]:
+    """The loader's arguments, after the checks whose absence would show as an error deep in the first pass."""
+    if options.device_map or device.index is not None or device.type != _default_device().type:
+        raise UsageError(
+            "under torchrun each rank takes its own device, so --device-map and --device cannot choose another; "
+            "set CUDA_VISIBLE_DEVICES instead"
+        )
+    text = config.get_text_config(decoder=True)
+    if not getattr(text, "base_model_tp_plan", None):
+        raise UnsupportedError(f"Transformers has no tensor-parallel plan for {options.model}; use --device-map")
+    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    if heads % size:
+        fitting = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
+        raise UsageError(
+            f"{size} ranks cannot share the model's {heads} KV heads in Transformers; use one of {fitting}"
+        )
+    return {"distributed_config": DistributedConfig(tp_size=size)}
+
+
+def _default_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return accelerator or torch.device("cpu")
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:
@@ -52,8 +86,7 @@ def _choose_device(options: ModelOptions) -> torch.device:
     if options.device and options.device_map:
         raise UsageError("give --device or --device-map, not both")
     if options.device is None:
-        accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-        return accelerator or torch.device("cpu")
+        return _default_device()
     try:
         return torch.empty(0, device=options.device).device
     except (RuntimeError, AssertionError, ImportError) as error:

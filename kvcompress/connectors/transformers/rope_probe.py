@@ -3,8 +3,9 @@
 import torch
 
 from kvcompress.codecs.transform.rows import Ropes
-from kvcompress.connectors.transformers.caches import read_layers
 from kvcompress.connectors.transformers.forward import Model, context_length, evaluating, forward, new_cache
+from kvcompress.connectors.transformers.layers import read_layer
+from kvcompress.connectors.transformers.ranks import ranks_of
 from kvcompress.core.layout import Rope
 from kvcompress.core.rope import fit_rope
 
@@ -28,10 +29,10 @@ def probe_ropes(model: Model) -> Ropes:
 
     ropes: dict[int, dict[str, Rope]] = {}
     known: list[Rope] = []
-    rows = [read_layers(model, past, row) for row in range(len(ids))]
-    for index, layer in enumerate(rows[0]):
-        for name in layer.tensors:
-            seen = torch.stack([row[index].tensors[name][:, 0] for row in rows])  # [tokens * positions, heads, width]
+    ranks = ranks_of(model)
+    for index, layer in enumerate(past.layers):
+        for name, tensor in read_layer(layer, index)[0].items():
+            seen = torch.cat(ranks.gather(tensor[:, :, 0]), 1)  # [tokens * positions, heads, width]
             rope = fit_rope(seen.unflatten(0, (_TOKENS, -1)).transpose(1, 2).flatten(0, 1), positions)
             if rope is not None:
                 rope = next((other for other in known if _alike(rope, other, positions[-1])), rope)

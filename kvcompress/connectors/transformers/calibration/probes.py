@@ -2,6 +2,8 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,13 +11,20 @@ import torch
 from kvcompress.codecs.transform.fitting import HeldBack
 from kvcompress.connectors.transformers.batch import divergences
 from kvcompress.connectors.transformers.caches import to_transformers
+from kvcompress.connectors.transformers.extraction import gather
 from kvcompress.connectors.transformers.forward import Model, Tokenizer, forward
+from kvcompress.connectors.transformers.layers import Tensors, forget_state_updates
+from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.connectors.transformers.prompts import chat_turn, encode, encode_prompt
-from kvcompress.core.cache import KVCache, Layer
-from kvcompress.core.errors import InputError, UnsupportedError
+from kvcompress.core.cache import KVCache
+from kvcompress.core.errors import InputError
 
 _QUOTES = 4
 _REQUESTS = ("Quote a few passages from this text.", "What does the text say?", "Repeat the key facts, word for word.")
+
+
+class NoGradients(Exception):
+    """The model cannot be differentiated, as with some quantised weights. The message says why."""
 
 
 class Case(NamedTuple):
@@ -37,33 +46,60 @@ def make_case(tokenizer: Tokenizer, text: list[int], as_chat: bool, rng: random.
 
 def _predict(model: Model, cache: KVCache, probe: list[int]) -> torch.Tensor:
     """`[probe tokens, vocabulary]` log-probabilities."""
-    return forward(model, torch.tensor([probe]), to_transformers(model, cache), last=len(probe))[0].log_softmax(-1)
+    past = to_transformers(model, [cache])
+    for layer in past.layers:
+        forget_state_updates(layer)
+    return forward(model, torch.tensor([probe]), past, last=len(probe))[0].log_softmax(-1)
 
 
 def sample_gradients(
     model: Model, cache: KVCache, probe: list[int], draws: int, generator: torch.Generator
 ) -> Iterator[KVCache]:
-    """Gradients, with respect to the cache, of the log-probability of labels drawn from the model's predictions."""
+    """Gradients, with respect to the cache, of the log-probability of labels drawn from the model's predictions.
+
+    `cache` is this rank's part, and the gradients are whole. Raises `NoGradients` if the model cannot give them.
+    """
     if torch.is_inference_mode_enabled():
-        raise UnsupportedError("calibration needs gradients, so it cannot run under torch.inference_mode()")
+        raise NoGradients("torch.inference_mode() is on")
     leaves = {
         index: {name: tensor.detach().requires_grad_() for name, tensor in layer.tensors.items()}
         for index, layer in cache.layers.items()
     }
-    with torch.enable_grad():
+    flat = [leaf for named in leaves.values() for leaf in named.values()]
+    with torch.enable_grad(), _as_no_gradients():
         logp = _predict(model, _cache_like(cache, leaves), probe)
     if logp.isnan().any():
         raise InputError("the model gave NaN during calibration; try --dtype float32")
-    flat = [leaf for named in leaves.values() for leaf in named.values()]
     for labels in torch.multinomial(logp.detach().exp().cpu(), draws, replacement=True, generator=generator).T:
         chosen = torch.zeros_like(logp).scatter_(1, labels[:, None].to(logp.device), 1)
-        found = iter(torch.autograd.grad(logp, flat, chosen, retain_graph=True, materialize_grads=True))
-        yield _cache_like(cache, {index: {name: next(found) for name in named} for index, named in leaves.items()})
+        with _as_no_gradients():
+            found = iter(torch.autograd.grad(logp, flat, chosen, retain_graph=True))
+        gradients = {index: {name: next(found) for name in named} for index, named in leaves.items()}
+        yield gather(model, _cache_like(cache, _summed_over_replicas(model, cache, gradients)))
 
 
-def _cache_like(cache: KVCache, tensors: dict[int, dict[str, torch.Tensor]]) -> KVCache:
-    layers = {index: Layer(tensors[index], window=layer.window) for index, layer in cache.layers.items()}
-    return KVCache.of(cache.layout, layers)
+@contextmanager
+def _as_no_gradients() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise NoGradients("the backward pass ran out of memory") from None
+    except RuntimeError as error:
+        raise NoGradients(str(error).partition("\n")[0].partition(". ")[0]) from error
+
+
+def _summed_over_replicas(model: Model, cache: KVCache, gradients: dict[int, Tensors]) -> dict[int, Tensors]:
+    """A tensor that every rank holds has a part of its gradient on each, unless the model has already added them."""
+    ranks = placement_of(model).ranks
+    for index, layer in cache.layout.layers.items():
+        for name, gradient in gradients[index].items() if layer.heads == layer.total_heads and ranks.size > 1 else ():
+            parts = ranks.gather(gradient)
+            gradients[index][name] = parts[0] if parts[0].equal(parts[1]) else torch.stack(parts).sum(0)
+    return gradients
+
+
+def _cache_like(cache: KVCache, tensors: dict[int, Tensors]) -> KVCache:
+    return KVCache.of(cache.layout, {i: replace(layer, tensors=tensors[i]) for i, layer in cache.layers.items()})
 
 
 @torch.no_grad()

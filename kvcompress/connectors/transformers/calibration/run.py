@@ -16,19 +16,21 @@ from kvcompress.codecs.transform.profile_home import (
     load_profile,
     profile_for_model,
     require_writable_home,
+    without_state,
 )
 from kvcompress.codecs.transform.profile_info import Calibration
 from kvcompress.codecs.transform.statistics import Statistics, choose_groups, groups_of_size
-from kvcompress.connectors.transformers.caches import placement_of
-from kvcompress.connectors.transformers.calibration.probes import hold_back, make_case, sample_gradients
+from kvcompress.connectors.transformers.calibration.probes import NoGradients, hold_back, make_case, sample_gradients
 from kvcompress.connectors.transformers.calibration.texts import pieces_of, sample_texts
-from kvcompress.connectors.transformers.extraction import extract
+from kvcompress.connectors.transformers.extraction import extract, gather
 from kvcompress.connectors.transformers.forward import Model, Tokenizer, context_length, evaluating
 from kvcompress.connectors.transformers.identity import identify
+from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.connectors.transformers.rope_probe import probe_ropes
 from kvcompress.core.errors import UsageError
 from kvcompress.core.layout import Layout
 from kvcompress.core.progress import log, track
+from kvcompress.core.shards import whole_layout
 
 
 class _Effort(NamedTuple):
@@ -82,23 +84,39 @@ def calibrate(
     shape = _shape_of(model)
     groups = groups_of_size(shape, group_layers) if group_layers else choose_groups(shape, _profile_budget(model))
     statistics, held_back, tokens = Statistics(shape, groups, probe_ropes(model)), [], 0
+    weighted = True
     with evaluating(model):
         for number, text in enumerate(track(chain(pieces, written), "Reading samples", total)):
             case = make_case(tokenizer, text, rng.random() < 0.5, rng)
-            cache = extract(model, case.context)
+            part = extract(model, case.context)
+            probe, cache = case.context[part.tokens :] + case.probe, gather(model, part)
             if number in held_numbers:
-                held_back.append(hold_back(model, cache, case.probe))
+                held_back.append(hold_back(model, cache, probe))
                 continue
             tokens += cache.tokens
             statistics.add_cache(cache)
-            for gradient in sample_gradients(model, cache, case.probe, effort.label_draws, generator):
-                statistics.add_gradient(gradient)
+            try:
+                for gradient in sample_gradients(model, part, probe, effort.label_draws, generator) if weighted else ():
+                    statistics.add_gradient(gradient)
+            except NoGradients as reason:
+                weighted = False
+                log.warning("Calibrating without gradients (%s), so caches will be larger at equal quality.", reason)
         source = (
             "the model's own text" if not pieces else "given text" if len(pieces) == total else "given and own text"
         )
-        profile = fit_profile(statistics, Calibration(quick, source, samples, tokens), held_back)
+        profile = fit_profile(statistics, Calibration(quick, source, samples, tokens, statistics.weighted), held_back)
+    profile = _same_on_every_rank(model, profile) or profile
     log.info("Kept profile %s as %s", profile.id, keep_profile(profile))
     return profile
+
+
+def _same_on_every_rank(model: Model, profile: Profile | None) -> Profile | None:
+    """Rank 0's. Ranks may differ by rounding, or in what their hosts' data folders hold."""
+    ranks = placement_of(model).ranks
+    ids = ranks.numbers([int(profile.id[:15], 16) if profile else -1])
+    if ids[0] == [-1] or all(other == ids[0] for other in ids):
+        return None if ids[0] == [-1] else profile
+    return Profile.from_bytes([ranks.from_first(profile.to_bytes() if profile and ranks.rank == 0 else b"")])
 
 
 def ensure_profile(
@@ -110,16 +128,15 @@ def ensure_profile(
         profile.groups_in(_shape_of(model))
         return profile
     identity = identify(model)
-    if found := profile_for_model(identity) or (quick and profile_for_model(identity, quick=True)):
+    kept = profile_for_model(identity) or (profile_for_model(identity, quick=True) if quick else None)
+    if found := _same_on_every_rank(model, kept):
         return found
     log.warning("There is no profile for %s, so it is being calibrated now. This takes minutes, once.", identity)
     return calibrate(model, tokenizer, quick=quick)
 
 
 def _shape_of(model: Model) -> Layout:
-    shape = placement_of(model).shape.select(end=0)
-    layers = {index: layer for index, layer in shape.layers.items() if layer.tensors}
-    return replace(shape, layers=layers, model=identify(model))
+    return replace(without_state(whole_layout(placement_of(model).shape)), model=identify(model))
 
 
 def _profile_budget(model: Model) -> int:

@@ -1,0 +1,100 @@
+"""What a call to `generate` asks for."""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from kvcompress.connectors.transformers.extraction import left_padding
+from kvcompress.connectors.transformers.forward import Model
+from kvcompress.core.cache import TokenIds, as_token_ids
+from kvcompress.core.errors import InputError, UnsupportedError, UsageError
+
+# Arguments of `generate` itself that leave the prompt's cache as it is.
+_HARMLESS = {
+    "attention_mask",
+    "generation_config",
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "synced_gpus",
+    "assistant_model",
+    "assistant_tokenizer",
+    "tokenizer",
+    "streamer",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+}
+
+
+def other_inputs(options: dict[str, Any]) -> list[str]:
+    """Whatever else may shape the cache: images, embeddings, positions, adapters by row, and all that is unknown."""
+    if options.get("past_key_values") is not None:
+        raise UsageError("give `cache` a KVCache instead of passing past_key_values; from_transformers makes one")
+    known = _HARMLESS | vars(GenerationConfig()).keys()
+
+    def is_plain_text(name: str, value: Any) -> bool:
+        return name.endswith("token_type_ids") and not torch.as_tensor(value).any() and name != "token_type_ids"
+
+    unknown = {name: value for name, value in options.items() if name not in known and value is not None}
+    names = [name for name, value in unknown.items() if not is_plain_text(name, value)]
+    return names + ["token_healing"] * bool(options.get("token_healing"))
+
+
+class Request:
+    """`ids` and `mask` are `[batch, tokens]`, on the model's device; `prompts` are the rows without their padding."""
+
+    def __init__(self, model: Model, input_ids: TokenIds | None, options: dict[str, Any]) -> None:
+        self._configs = (options.get("generation_config"), model.generation_config)
+        self.options = {
+            name: value for name, value in options.items() if name != "attention_mask" and "token_type_ids" not in name
+        }
+        rows = [as_token_ids(row) for row in (input_ids if _is_batch(input_ids) else [input_ids])]  # type: ignore[arg-type, union-attr]
+        if len({len(row) for row in rows}) != 1:
+            raise InputError("the prompts differ in length; pad them on the left, and give the attention_mask")
+        ids = torch.stack(rows)
+        mask = options.get("attention_mask")
+        mask = self._implied_mask(ids) if mask is None else torch.atleast_2d(torch.as_tensor(mask))
+        if mask.shape != ids.shape:
+            raise InputError(f"the attention mask is {list(mask.shape)}, but the ids are {list(ids.shape)}")
+        self.prompts = [row[padding:] for row, padding in zip(rows, left_padding(mask), strict=True)]
+        if not all(len(prompt) for prompt in self.prompts):
+            raise InputError("the prompt is empty")
+        self.ids, self.mask = ids.to(model.device), mask.long().to(model.device)
+
+        kind = options.get("cache_implementation") or "dynamic"
+        if kind not in ("dynamic", "static"):
+            raise UnsupportedError(f"a restored cache can be dynamic or static, but not {kind}")
+        self.static = kind == "static"
+        # `generate` repeats the ids for beams and samples, but not a cache that it was given.
+        self.copies = max(self.setting("num_beams") or 1, self.setting("num_return_sequences") or 1)
+        new_tokens = self.setting("max_new_tokens")
+        self.total_length = (
+            ids.shape[1] + new_tokens if new_tokens else max(self.setting("max_length") or 0, ids.shape[1] + 20)
+        )
+
+    def setting(self, name: str) -> Any:
+        values = (self.options.get(name), *(getattr(config, name, None) for config in self._configs))
+        return next((value for value in values if value is not None), None)
+
+    def until_end(self, reply: torch.Tensor) -> torch.Tensor:
+        """A row's `[tokens]` reply without the padding that follows its end."""
+        ended = torch.isin(reply, self._end_ids()).nonzero()
+        return reply[: int(ended[0]) + 1] if len(ended) else reply
+
+    def _end_ids(self) -> torch.Tensor:
+        ends = self.setting("eos_token_id")
+        return torch.as_tensor([] if ends is None else ends, dtype=torch.int64).cpu().flatten()
+
+    def _implied_mask(self, ids: torch.Tensor) -> torch.Tensor:
+        """As in Transformers, a padding token that is no end token marks padding."""
+        pad = self.setting("pad_token_id")
+        if pad is None or int(pad) in self._end_ids():
+            return torch.ones_like(ids)
+        return (ids != int(pad)).cummax(1).values
+
+
+def _is_batch(ids: Any) -> bool:
+    if hasattr(ids, "ndim"):
+        return bool(ids.ndim == 2)
+    return isinstance(ids, list | tuple) and bool(ids) and hasattr(ids[0], "__len__")

@@ -1,0 +1,70 @@
+"""A model's side of a store: its namespace, and loads and saves on which all ranks agree."""
+
+import torch
+from msgspec.structs import replace
+
+from kvcompress.connectors.transformers.forward import Model
+from kvcompress.connectors.transformers.identity import identify
+from kvcompress.connectors.transformers.placement import placement_of
+from kvcompress.core.cache import KVCache
+from kvcompress.core.dtypes import dtype_name
+from kvcompress.core.layout import Layout
+from kvcompress.storage.keys import Namespace
+from kvcompress.storage.store import Store, slices
+
+# What each rank holds of the whole cache at once, while saving.
+_GATHER_BYTES = 2**28
+
+
+def namespace(model: Model, *, dtype: torch.dtype | None = None, salt: str | None = None) -> Namespace:
+    """Where a store keeps this model's caches of `dtype`, by default its own. Active adapters count as the model."""
+    return Namespace.of(_own_part(model, dtype), salt=salt)
+
+
+def _own_part(model: Model, dtype: torch.dtype | None) -> Layout:
+    shape = placement_of(model).shape
+    layers = {
+        index: replace(
+            layer, tensors=tuple(replace(t, dtype=dtype_name(dtype) if dtype else t.dtype) for t in layer.tensors)
+        )
+        for index, layer in shape.layers.items()
+    }
+    return replace(shape, layers=layers, model=identify(model))
+
+
+class ModelStore:
+    """Under tensor parallelism every method is collective, and each rank has a `Store` of its own on the same URLs."""
+
+    def __init__(self, model: Model, store: Store, dtype: torch.dtype | None, salt: str | None) -> None:
+        self._store, self._part = store, _own_part(model, dtype)
+        _, devices, self._ranks = placement_of(model)
+        self._device = devices[min(devices)] if len(set(devices.values())) == 1 else torch.device("cpu")
+        self._namespace = Namespace.of(self._part, salt=salt)
+        store.prepare(self._namespace)
+
+    def load(self, ids: torch.Tensor, limit: int) -> KVCache:
+        """This rank's heads of the longest prefix, up to `limit` tokens, that every rank could read."""
+        if self._ranks.size > 1:  # other ranks may still be writing their share
+            self._store.flush()
+            self._ranks.barrier()
+        cache = self._get(ids, limit)
+        while True:
+            lengths, marks = zip(*self._ranks.numbers([cache.tokens, cache.layout.lossy]), strict=True)
+            if len(set(lengths)) == 1:
+                return KVCache.of(replace(cache.layout, lossy=any(marks)), cache.layers, cache.token_ids)
+            if cache.tokens > (shortest := min(lengths)):
+                can_cut = not any(layer.window or layer.states for layer in self._part.layers.values())
+                cache = cache.select(end=shortest) if can_cut else self._get(ids, shortest)
+
+    def _get(self, ids: torch.Tensor, limit: int) -> KVCache:
+        return self._store.get(self._namespace, ids, limit=limit, part=self._part, device=self._device)
+
+    def save(self, part: KVCache, ids: torch.Tensor) -> None:
+        """`part` is this rank's heads of some positions of `ids`. Ranks take turns to encode stretches of them."""
+        if self._ranks.size == 1:
+            self._store.put(part, self._namespace, ids)
+            return
+        size = min(_GATHER_BYTES, part.nbytes) // self._ranks.size
+        for number, stretch in enumerate(slices(part.layout, size)):
+            ours = number % self._ranks.size == self._ranks.rank
+            self._store.put(self._ranks.whole(part.read(stretch)), self._namespace, ids, shared=ours)

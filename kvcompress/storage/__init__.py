@@ -1,0 +1,1 @@
+"""Prefixes kept in tiers: memory, disk and Redis. Knows no engine."""

@@ -1,0 +1,109 @@
+"""The representations that a store reads and writes for one model, and how each divides a prefix into entries."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from kvcompress.codecs.base import Codec
+from kvcompress.codecs.frame_header import Frame
+from kvcompress.codecs.frames import representation_of
+from kvcompress.codecs.lossless import LosslessCodec
+from kvcompress.codecs.raw import RawCodec
+from kvcompress.core.errors import FormatError, UnsupportedError
+from kvcompress.core.layout import LayerLayout, Layout
+from kvcompress.storage.entries import Entry, open_entry
+from kvcompress.storage.keys import Chain, entry_start, representation_tag
+
+# A piece's kind is one of these, or else the window of its layers.
+FULL, STATE = 0, -1
+
+
+class Piece(NamedTuple):
+    """What one kind of layer holds for one entry's positions; or, for `STATE`, at their end."""
+
+    end: int
+    kind: int
+
+    @property
+    def start(self) -> int:
+        return self.end if self.kind == STATE else entry_start(self.end)
+
+
+def kinds_of(shape: Layout) -> list[int]:
+    """State comes first: it is the rarest, so it is the best one to look for."""
+    layers = shape.layers.values()
+    windows = {layer.window or FULL for layer in layers if layer.tensors}
+    return [STATE] * any(layer.states for layer in layers) + sorted(windows)
+
+
+class Format:
+    """One representation of one model's caches. A piece is stored as an entry for each of its groups of layers."""
+
+    def __init__(self, codec: Codec, derived: bool, shape: Layout) -> None:
+        self.codec, self.derived, self.lossy = codec, derived, derived or codec.lossy
+        self.representation = representation_of(codec, derived)
+        self._tag, self._shape = representation_tag(self.representation), shape
+        self.groups: dict[int, list[tuple[int, ...]]] = {
+            STATE: [(index,) for index, layer in shape.layers.items() if layer.states]
+        }
+        for group in codec.layer_groups(shape):
+            self.groups.setdefault(shape.layers[group[0]].window or FULL, []).append(group)
+
+    def key(self, chain: Chain, piece: Piece, group: tuple[int, ...]) -> str:
+        return chain.key(piece.end, self._tag, f"{'s' if piece.kind == STATE else 'l'}{group[0]}")
+
+    def keys(self, chain: Chain, piece: Piece) -> list[str]:
+        return [self.key(chain, piece, group) for group in self.groups[piece.kind]]
+
+    def layout(self, piece: Piece, group: tuple[int, ...], start: int, end: int, lossy: bool = False) -> Layout:
+        """The layout of a frame that holds these positions of the piece."""
+        whole = {index: self._shape.layers[index] for index in group}
+        if piece.kind == STATE:
+            layers = {index: LayerLayout(states=layer.states) for index, layer in whole.items()}
+        else:
+            layers = {index: replace(layer, tokens=end - start, states=()) for index, layer in whole.items()}
+        return Layout(start, end, self._shape.num_layers, layers, lossy=lossy)
+
+    def open(self, key: str, value: bytes, piece: Piece, group: tuple[int, ...]) -> Entry:
+        """The entry, once it is known to hold exactly what its key promises."""
+        entry, position = open_entry(key, value), piece.start
+        for frame in entry.frames:
+            self._check_representation(frame, piece)
+            start, end = frame.layout.start, frame.layout.end
+            if start != position or end > piece.end or frame.layout != self.layout(piece, group, start, end):
+                raise FormatError("its frames are not those that its key names")
+            position = end
+        if position != piece.end or not entry.frames:
+            raise FormatError("its frames end too soon")
+        return entry
+
+    def _check_representation(self, frame: Frame, piece: Piece) -> None:
+        """A derived entry may begin with frames that are not; the reverse would hide a loss."""
+        expected = representation_of(LosslessCodec() if piece.kind == STATE else self.codec, self.derived)
+        if frame.representation not in (expected, replace(expected, derived=False)):
+            raise UnsupportedError(f"it holds {frame.representation}, which this reader did not ask for")
+
+
+class Formats:
+    """`codecs` has one for each tier, or None where the tier's profile cannot be had."""
+
+    def __init__(self, codecs: Sequence[Codec | None], shape: Layout) -> None:
+        self.shape, self.kinds, self._codecs = shape, kinds_of(shape), codecs
+        named = [codec for codec in codecs if codec is not None]
+        distinct = {representation_of(codec, False): codec for codec in (*named, LosslessCodec(), RawCodec())}
+        self._formats = {
+            (representation, derived): Format(codec, derived, shape)
+            for derived in (False, True)
+            for representation, codec in distinct.items()
+        }
+        # Best first. With no lossy codec named, nothing lossy or derived is read.
+        known = sorted(self._formats.values(), key=lambda found: (found.lossy, found.derived))
+        takes_loss = any(codec.lossy for codec in named)
+        self.accepted = [found for found in known if takes_loss or not found.lossy]
+
+    def of(self, codec: Codec, derived: bool) -> Format:
+        return self._formats[representation_of(codec, False), derived]
+
+    def codec_of(self, tier: int) -> Codec | None:
+        return self._codecs[tier]

@@ -1,0 +1,156 @@
+"""Listing, checking and erasing what a tier holds. Unlike a store, these raise when the tier fails. Needs no torch."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvcompress.core.errors import FormatError, InputError, StoreError, UnsupportedError
+from kvcompress.core.files import PathLike
+from kvcompress.storage.entries import ShapeFacts, open_pinned, verify_value
+from kvcompress.storage.keys import KeyFacts, entry_start, key_facts, model_tag, tenant_tag
+from kvcompress.storage.registry import open_url
+from kvcompress.storage.tier import Tier, is_pinned
+
+# Someone is waiting for this answer and for nothing else, so it may take longer than a lookup.
+_TIMEOUT = 5.0
+_BATCH_KEYS, _BATCH_BYTES = 2000, 2**26
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Every condition that is given must hold. `model` is a name or a digest's beginning; `tenant` is a salt."""
+
+    model: str | None = None
+    tenant: str | None = None
+    unused_for: float | None = None  # seconds
+
+
+class Listed(NamedTuple):
+    key: str
+    size: int
+    last_used: float
+    facts: KeyFacts | None
+
+
+class Summary(NamedTuple):
+    """The entries of one model, tenant and representation, or what is pinned for a model."""
+
+    model: str
+    tenant: str | None
+    representation: str
+    entries: int
+    tokens: int
+    bytes: int
+
+
+class Verdict(NamedTuple):
+    checked: int
+    damaged: list[str]
+    newer: list[str]
+
+
+class Inventory:
+    """A tier's keys as they were when it was opened."""
+
+    def __init__(self, tier: Tier) -> None:
+        self._tier = tier
+        self._items = [Listed(*item, key_facts(item.key)) for item in tier.scan()]
+        self.shapes: list[ShapeFacts] = []
+        keys = [item.key for item in self._items if item.facts and item.facts.kind == "shape"]
+        for key, value in zip(keys, tier.get(keys), strict=True):
+            with suppress(FormatError, UnsupportedError):  # its entries are then listed by tag alone
+                self.shapes.append(open_pinned(key, value or b"", ShapeFacts)[0])
+        self._names = {model_tag(shape.model.digest): str(shape.model) for shape in self.shapes}
+
+    def model_name(self, tag: str) -> str:
+        return self._names.get(tag, tag)
+
+    def shapes_of(self, model: str) -> list[ShapeFacts]:
+        found = [
+            s for s in self.shapes if s.model.name == model or (len(model) >= 8 and s.model.digest.startswith(model))
+        ]
+        return found or [shape for shape in self.shapes if shape.model.digest == model]
+
+    def select(self, selection: Selection) -> list[Listed]:
+        """What is pinned belongs to no tenant and has no age, so those conditions leave it out."""
+        items = self._items
+        if selection.model is not None:
+            tags = {model_tag(shape.model.digest) for shape in self.shapes_of(selection.model)}
+            tags |= {selection.model, model_tag(selection.model)}
+            items = [item for item in items if item.facts and item.facts.model in tags]
+            if self._names and not items:
+                known = ", ".join(self._names.values())
+                raise InputError(f"it holds nothing of the model {selection.model}, only of {known}")
+        if selection.tenant is not None:
+            tenant = tenant_tag(selection.tenant)
+            items = [item for item in items if item.facts and item.facts.tenant == tenant]
+        if selection.unused_for is not None:
+            cutoff = time.time() - selection.unused_for
+            items = [item for item in items if item.last_used < cutoff and not is_pinned(item.key)]
+        return sorted(items, key=lambda item: item.last_used, reverse=True)
+
+    def summarise(self, selection: Selection) -> list[Summary]:
+        groups: dict[tuple[str, str, str], list[Listed]] = defaultdict(list)
+        for item in self.select(selection):
+            facts = item.facts or KeyFacts("unknown", "unknown")
+            groups[facts.model, facts.tenant or "", facts.representation or facts.kind].append(item)
+        summaries = []
+        for (model, tenant, representation), items in sorted(groups.items()):
+            # An entry's positions are stored once for each group of layers.
+            ends = {item.facts.prefix: item.facts.end for item in items if item.facts and item.facts.kind == "tokens"}
+            tokens, size = sum(end - entry_start(end) for end in ends.values()), sum(item.size for item in items)
+            summaries.append(Summary(self.model_name(model), tenant or None, representation, len(items), tokens, size))
+        return summaries
+
+    def verify(self, selection: Selection, repair: bool = False) -> Verdict:
+        """Checks every checksum. `repair` removes what is damaged, and corrects the tier's own bookkeeping."""
+        checked, damaged, newer = 0, [], []
+        for keys in _batches(self.select(selection)):
+            for key, value in zip(keys, self._tier.get(keys), strict=True):
+                if value is None:  # evicted meanwhile
+                    continue
+                checked += 1
+                try:
+                    verify_value(key, value) if key_facts(key) else newer.append(key)
+                except FormatError:
+                    damaged.append(key)
+                except UnsupportedError:
+                    newer.append(key)
+        if repair:
+            self._tier.delete(damaged)
+            self._tier.repair()
+        return Verdict(checked, damaged, newer)
+
+    def clear(self, selection: Selection) -> list[Listed]:
+        """Returns what it removed."""
+        items = self.select(selection)
+        for at in range(0, len(items), _BATCH_KEYS):
+            self._tier.delete([item.key for item in items[at : at + _BATCH_KEYS]])
+        self._tier.repair()
+        return items
+
+
+@contextmanager
+def open_inventory(url: PathLike) -> Iterator[Inventory]:
+    tier, name, _, _ = open_url(url, _TIMEOUT)
+    try:
+        if not tier.persistent:
+            raise InputError("it lives inside one process, so it cannot be reached from here")
+        yield Inventory(tier)
+    except (OSError, InputError) as error:
+        raise StoreError(f"store {name}: {getattr(error, 'strerror', None) or error}") from None
+    finally:
+        tier.close()
+
+
+def _batches(items: list[Listed]) -> Iterator[list[str]]:
+    keys, size = [], 0
+    for item in items:
+        keys.append(item.key)
+        if (size := size + item.size) >= _BATCH_BYTES or len(keys) >= _BATCH_KEYS:
+            yield keys
+            keys, size = [], 0
+    yield keys

@@ -1,0 +1,122 @@
+"""Reads a match: fetching overlaps decoding, and whatever fails is looked for elsewhere."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from kvcompress.core.errors import FormatError, UnsupportedError
+from kvcompress.storage.entries import Entry
+from kvcompress.storage.formats import Formats, Piece
+from kvcompress.storage.guard import GuardedTier
+from kvcompress.storage.keys import Chain
+from kvcompress.storage.matching import Copy, Match, Matcher
+from kvcompress.storage.threads import in_background
+
+# A few batches, so that decoding starts early and round trips stay few; each of bounded size.
+_BATCHES, _SMALLEST_BATCH, _LARGEST_BATCH = 4, 2**20, 2**28
+
+
+class Sink(Protocol):
+    """Where the entries go."""
+
+    def expect(self, match: Match) -> None:
+        """Called first, and again with a match no longer than before whenever entries have failed."""
+
+    def take(self, copy: Copy, entry: Entry) -> None:
+        """Raises `FormatError` if the entry does not decode."""
+
+
+class Fetched(NamedTuple):
+    """The values of a piece's entries by key, and their size when decoded."""
+
+    copy: Copy
+    values: dict[str, bytes]
+    raw_bytes: int
+
+
+class Reader:
+    """`layers` limits it to the groups that hold those. `on_batch` gets each batch's sound pieces."""
+
+    def __init__(
+        self,
+        tiers: Sequence[GuardedTier],
+        formats: Formats,
+        chain: Chain,
+        layers: Collection[int] | None = None,
+        on_batch: Callable[[list[Fetched]], None] = lambda _: None,
+    ) -> None:
+        self._tiers, self._formats, self._chain, self._on_batch = tiers, formats, chain, on_batch
+        self._layers = set(formats.shape.layers if layers is None else layers)
+
+    def read(self, limit: int, sink: Sink) -> Match:
+        """Returns what the sink was really given."""
+        taken: dict[Piece, Copy] = {}
+        unusable: list[Copy] = []
+        while True:
+            match = Matcher(self._tiers, self._formats, self._chain, unusable).longest(limit)
+            sink.expect(match)
+            # What lies outside this match is no longer in the sink.
+            taken = {copy.piece: taken[copy.piece] for copy in match.copies if copy.piece in taken}
+            wanted = [copy for copy in match.copies if copy.piece not in taken]
+            for batch, values in self._fetch(wanted):
+                taken |= {fetched.copy.piece: fetched.copy for fetched in self._deliver(batch, values, sink)}
+            if not (failed := [copy for copy in wanted if copy.piece not in taken]):
+                return match._replace(copies=[taken[copy.piece] for copy in match.copies])
+            unusable += failed
+            limit = match.tokens
+
+    def _keys(self, copy: Copy) -> dict[str, tuple[int, ...]]:
+        groups = (group for group in copy.format.groups[copy.piece.kind] if self._layers.intersection(group))
+        return {copy.format.key(self._chain, copy.piece, group): group for group in groups}
+
+    def _fetch(self, copies: list[Copy]) -> Iterator[tuple[list[Copy], dict[str, bytes | None]]]:
+        def get(batch: list[Copy]) -> dict[str, bytes | None]:
+            keys = [key for copy in batch for key in self._keys(copy)]
+            return dict(zip(keys, batch[0].tier.get(keys, sum(copy.size for copy in batch)), strict=True))
+
+        batches = list(_batches(copies))
+        values = get(batches[0]) if batches else {}
+        for batch, following in zip(batches, [*batches[1:], None], strict=False):
+            coming = in_background(partial(get, following)) if following else None
+            yield batch, values
+            values = coming.result() if coming else {}
+
+    def _deliver(self, batch: list[Copy], values: dict[str, bytes | None], sink: Sink) -> list[Fetched]:
+        tier, sound = batch[0].tier, []
+        damaged: dict[str, Exception] = {}
+        for copy in batch:
+            keys, good, raw_bytes = self._keys(copy), {}, 0
+            for key, group in keys.items():
+                if (value := values[key]) is None:
+                    continue
+                try:
+                    entry = copy.format.open(key, value, copy.piece, group)
+                    sink.take(copy, entry)
+                except FormatError as error:
+                    damaged[key] = error
+                except UnsupportedError as error:  # it may be a newer server's, so it stays
+                    tier.warn_once("newer", f"passing over the entry {key}, since {error}")
+                else:
+                    good[key] = value
+                    raw_bytes += sum(frame.layout.nbytes for frame in entry.frames)
+            if len(good) == len(keys):
+                sound.append(Fetched(copy, good, raw_bytes))
+        tier.remove_damaged(damaged)
+        if sound:
+            self._on_batch(sound)
+        return sound
+
+
+def _batches(copies: list[Copy]) -> Iterator[list[Copy]]:
+    """Each is from one tier."""
+    target = min(max(sum(copy.size for copy in copies) / _BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
+    for tier in dict.fromkeys(copy.tier for copy in copies):
+        batch: list[Copy] = []
+        size = 0
+        for copy in (copy for copy in copies if copy.tier is tier):
+            batch.append(copy)
+            if (size := size + copy.size) >= target:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch

@@ -1,0 +1,42 @@
+"""Opens the tier that a URL names."""
+
+from typing import NamedTuple
+
+from kvcompress.core.errors import UsageError
+from kvcompress.core.files import PathLike
+from kvcompress.core.plugins import Registry
+from kvcompress.core.quantities import parse_duration
+from kvcompress.storage.tier import Tier
+from kvcompress.storage.urls import parse_url
+
+DEFAULT_TIMEOUT = 1.0
+
+_REDIS = "kvcompress.storage.tiers.redis:RedisTier"
+_TIERS = Registry[Tier](
+    "kvcompress.tiers",
+    Tier,
+    {
+        "memory": "kvcompress.storage.tiers.memory:MemoryTier",
+        "file": "kvcompress.storage.tiers.disk:DiskTier",
+        **dict.fromkeys(("redis", "rediss", "unix", "redis+cluster", "rediss+cluster"), _REDIS),
+    },
+)
+
+
+class OpenedTier(NamedTuple):
+    tier: Tier
+    name: str  # without credentials
+    codec: str | None
+    timeout: float
+
+
+def open_url(given: PathLike, timeout: float = DEFAULT_TIMEOUT) -> OpenedTier:
+    """Checks every part of the URL, and connects to nothing yet."""
+    url = parse_url(given)
+    tier_type = _TIERS.find(url.scheme)
+    if tier_type is None:
+        raise UsageError(f"unknown kind of store {url.scheme}://; choose from {', '.join(_TIERS.names())}")
+    codec, timeout = url.take("codec", str), url.take("timeout", parse_duration) or timeout
+    tier = tier_type(url, timeout)
+    url.finish()
+    return OpenedTier(tier, str(url), codec, timeout)

@@ -1,0 +1,63 @@
+"""What a reader can fill: a cache, or the frames of a `.kvc` file."""
+
+import torch
+from msgspec.structs import replace
+
+from kvcompress.codecs.frames import decode_frame
+from kvcompress.codecs.lossless import LosslessCodec
+from kvcompress.core.cache import KVCache
+from kvcompress.core.layout import Layout
+from kvcompress.storage.entries import Entry
+from kvcompress.storage.formats import FULL, STATE, Piece
+from kvcompress.storage.matching import Copy, Match, first_needed
+
+
+def layout_of(match: Match, shape: Layout) -> Layout:
+    """What a match restores of `shape`: all of a model's cache, or some of its layers and heads."""
+    layers = {
+        index: replace(
+            layer,
+            tokens=match.tokens - first_needed(layer.window or FULL, match.tokens) if layer.tensors else 0,
+            states=layer.states if match.tokens else (),
+        )
+        for index, layer in shape.layers.items()
+    }
+    lossy = any(copy.format.lossy for copy in match.copies)
+    return replace(shape, start=0, end=match.tokens, layers=layers, lossy=lossy)
+
+
+class CacheSink:
+    def __init__(self, shape: Layout, device: torch.device) -> None:
+        self._shape, self._device = shape, device
+        self._cache = KVCache.empty(layout_of(Match(0, 0, []), shape), device=device)
+
+    def expect(self, match: Match) -> None:
+        old, self._cache = self._cache, KVCache.empty(layout_of(match, self._shape), device=self._device)
+        self._cache.write(old)
+
+    def take(self, copy: Copy, entry: Entry) -> None:
+        codec = LosslessCodec() if copy.piece.kind == STATE else copy.format.codec
+        for frame in entry.frames:
+            if frame.layout.start < self._cache.tokens or copy.piece.kind == STATE:
+                self._cache.write(decode_frame(frame, codec, self._device, self._shape))
+
+    def result(self, match: Match, token_ids: torch.Tensor) -> KVCache:
+        return KVCache.of(layout_of(match, self._shape), self._cache.layers, token_ids[: match.tokens].clone())
+
+
+class FrameSink:
+    """Keeps the frames as they are stored."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[Piece, object], dict[int, Entry]] = {}
+
+    def expect(self, match: Match) -> None:
+        pass
+
+    def take(self, copy: Copy, entry: Entry) -> None:
+        first_layer = min(entry.frames[0].layout.layers)
+        self._entries.setdefault((copy.piece, copy.format), {})[first_layer] = entry
+
+    def frames(self, match: Match) -> list[bytes]:
+        entries = (entry for copy in match.copies for entry in self._entries[copy.piece, copy.format].values())
+        return [bytes(frame) for entry in entries for frame in entry.packed_frames]

@@ -1,0 +1,86 @@
+"""What a tier is."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+from kvcompress.storage.urls import TierUrl
+
+# Keys are safe as file names, also where those ignore case.
+KEY = re.compile(r"[a-z0-9][a-z0-9._-]{0,199}")
+PINNED = "pinned."
+
+# A key with its new value, or with None if it is only to be marked as used.
+Write = tuple[str, bytes | None]
+
+
+class Item(NamedTuple):
+    key: str
+    size: int
+    last_used: float  # seconds since the epoch
+
+
+class Tier(ABC):
+    """Bytes under keys, bounded in size, and safe to call from several threads.
+
+    Keys that begin with `PINNED` count toward the bound, but are never evicted and never expire.
+    A tier just raises when it fails: `ConnectionError` or `TimeoutError` if it cannot be reached at all.
+    The store turns that into a miss. `kvcompress.storage.conformance` tests a tier against these contracts.
+    """
+
+    persistent: ClassVar[bool] = True  # outlives the process, so it gets a copy of the profile
+    remote: ClassVar[bool] = False  # calls may hang, so the store gives up on those that overrun
+
+    @abstractmethod
+    def __init__(self, url: TierUrl, timeout: float) -> None:
+        """Takes its options from `url`, raising `UsageError` for a wrong one. Does not connect yet."""
+
+    @abstractmethod
+    def sizes(self, keys: Sequence[str]) -> list[int | None]:
+        """None for a key that is absent. Does not count as a use."""
+
+    @abstractmethod
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        """None for a key that is absent. Does not count as a use."""
+
+    @abstractmethod
+    def put(self, writes: Sequence[Write]) -> int:
+        """Stores the values and marks all the keys as used, *the first most recently*.
+
+        It evicts the least recently used to stay within its bound, and returns how many. So a prefix that is always
+        written from its beginning loses its end first. Values that `admissible` rejects are left out.
+        """
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def scan(self) -> Iterator[Item]:
+        """Every key once, in any order."""
+
+    def repair(self) -> None:  # noqa: B027
+        """Brings any bookkeeping into line with what is really stored."""
+
+    def close(self) -> None:  # noqa: B027
+        """Releases connections."""
+
+
+def is_pinned(key: str) -> bool:
+    return key.startswith(PINNED)
+
+
+def admissible(writes: Sequence[Write], room: float) -> list[Write]:
+    """Drops what could not stay even if all else went, so that nothing is evicted in vain.
+
+    `room` is the bound less what is pinned. New pinned values go in together or not at all.
+    """
+    pinned = sum(len(value) for key, value in writes if value is not None and is_pinned(key))
+    if pinned > room:
+        return []
+    kept, room = [], room - pinned
+    for key, value in writes:
+        if value is not None and not is_pinned(key) and (room := room - len(value)) < 0:
+            break
+        kept.append((key, value))
+    return kept

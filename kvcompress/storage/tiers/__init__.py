@@ -1,0 +1,1 @@
+"""One file for each tier. Tiers know only keys and bytes."""

@@ -1,0 +1,152 @@
+"""Moves a prefix between a store and a file. Frames are copied, so lossy ones are never encoded twice."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import torch
+from msgspec.structs import replace
+
+from kvcompress.codecs.base import Codec
+from kvcompress.codecs.compression import assemble
+from kvcompress.codecs.container import Container, write_container
+from kvcompress.codecs.frame_header import Frame, pack_frame
+from kvcompress.codecs.frames import FrameDecoder
+from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for, parse_spec
+from kvcompress.codecs.transform.profile_home import ProfileLike
+from kvcompress.core.cache import CacheSource
+from kvcompress.core.dtypes import dtype_name, torch_dtype
+from kvcompress.core.errors import InputError, StoreError, UsageError
+from kvcompress.core.files import PathLike
+from kvcompress.storage import pinned
+from kvcompress.storage.entries import pack_entry
+from kvcompress.storage.formats import FULL, STATE, Format, Formats, Piece
+from kvcompress.storage.guard import GuardedTier
+from kvcompress.storage.keys import ENTRY_TOKENS, Chain, Namespace, entry_start
+from kvcompress.storage.maintenance import Selection, open_inventory
+from kvcompress.storage.matching import Matcher
+from kvcompress.storage.registry import open_url
+from kvcompress.storage.sinks import FrameSink, layout_of
+from kvcompress.storage.stats import TierStats
+from kvcompress.storage.store import Store
+from kvcompress.storage.writer import Packed, refresh
+
+_BATCH_BYTES = 2**26
+
+
+def export_prefix(store: Store, namespace: Namespace, ids: torch.Tensor, file: BinaryIO) -> int:
+    """Writes the longest stored prefix as a `.kvc` file, and returns its length. On a miss it writes nothing."""
+    sink = FrameSink()
+    match = store.read_into(sink, namespace, ids)
+    if match.tokens:
+        lossiest = max((copy.format for copy in match.copies), key=lambda found: (found.codec.lossy, found.derived))
+        layout = layout_of(match, namespace.shape)
+        write_container(file, layout, ids[: match.tokens].numpy(), lossiest.representation, sink.frames(match))
+    return match.tokens
+
+
+def namespace_named(url: PathLike, model: str, dtype: str | None, salt: str | None) -> Namespace:
+    """The namespace of a model that a tier knows by name or digest, found without loading the model."""
+    with open_inventory(url) as inventory:
+        inventory.select(Selection(model))  # names the models that it has, if this is not one
+        found = [
+            Namespace(facts.model, replace(facts.shape.unpack(), model=facts.model), salt=salt)
+            for facts in inventory.shapes_of(model)
+        ]
+    by_dtype = [(next(t.dtype for layer in n.shape.layers.values() for t in layer.tensors), n) for n in found]
+    fitting = [namespace for name, namespace in by_dtype if dtype is None or name == dtype_name(torch_dtype(dtype))]
+    if len(fitting) != 1:
+        held = ", ".join(f"{namespace.model} in {name}" for name, namespace in by_dtype) or "nothing"
+        raise StoreError(f"for {model} the store holds {held}; choose one with --model-id and --cache-dtype")
+    return fitting[0]
+
+
+def put_file(
+    url: PathLike,
+    source: Container | CacheSource,
+    codec: str | None,
+    profile: ProfileLike | None,
+    salt: str | None,
+    timeout: float,
+) -> tuple[int, str]:
+    """Returns how many of the file's tokens the tier now gives back, and the codec that a reader must name."""
+    namespace, opened = Namespace.of(source.layout, salt=salt), open_url(url, timeout)
+    if not opened.tier.persistent:
+        raise UsageError(f"store {opened.name} lives inside one process, so nothing put there would last")
+    spec, decoder = opened.codec or codec, FrameDecoder(profile)
+    if isinstance(source, Container) and source.layout.lossy:
+        with source.naming("its header"):
+            own = decoder.codec(source.representation)
+        if own.lossy:
+            if spec and codec_for(source.layout, spec, own.profile).spec != own.spec:
+                raise UsageError(f"{source.name} is lossy, and can be stored only with its own codec, {own.spec}")
+            return _import_frames(
+                GuardedTier(opened.tier, opened.name, opened.timeout), source, namespace, own
+            ), own.spec
+    spec = spec or DEFAULT_CODEC
+    if source.layout.lossy and not parse_spec(spec).codec_type.lossy:
+        raise UsageError("the cache has been through a lossy codec, so only a store that names one would give it back")
+    cache = assemble(source, decoder, "cpu") if isinstance(source, Container) else source.read(source.layout)
+    with Store(url, spec, profile=profile, timeout=timeout) as store:
+        store.put(cache, namespace)
+        store.flush()
+        require_no_errors(store.stats().tiers[0])
+        if store.stats().failed_writes:
+            raise StoreError("the cache could not be encoded")
+        return store.lookup(namespace, [] if cache.token_ids is None else cache.token_ids), spec
+
+
+def _import_frames(tier: GuardedTier, container: Container, namespace: Namespace, codec: Codec) -> int:
+    if container.token_ids is None or container.layout.start:
+        raise InputError(f"{container.name} lacks the token ids from position 0 on, which its keys are made from")
+    namespace.require_whole(container.layout)
+    derived = container.representation.derived
+    for frame in container.frames():  # all are checked before any is stored
+        coded_alike = (
+            not frame.layout.tokens or replace(frame.representation, derived=derived) == container.representation
+        )
+        if not coded_alike or (frame.layout.tokens and entry_start(frame.layout.end) > frame.layout.start):
+            raise InputError(f"{container.name} mixes codecs or has frames across multiples of {ENTRY_TOKENS} tokens")
+
+    formats = Formats([codec], namespace.shape)
+    chain, chosen = Chain(namespace, container.token_ids), formats.of(codec, derived)
+    try:
+        pinned.publish(tier, namespace, codec.profile)
+        for batch in _batches(container, chain, chosen):
+            refresh(tier, formats, chain, max(batch).end, batch)
+        require_no_errors(tier.stats())
+        return Matcher([tier], formats, chain).longest(chain.tokens).tokens
+    finally:
+        tier.close()
+
+
+def require_no_errors(stats: TierStats) -> None:
+    """A store only logs its faults, but a command that was asked to move a file must fail."""
+    if stats.errors > stats.damaged:
+        raise StoreError(f"store {stats.name} failed, so the transfer is not complete")
+
+
+def _batches(container: Container, chain: Chain, chosen: Format) -> Iterator[dict[Piece, Packed]]:
+    begun: dict[tuple[Piece, int], list[Frame]] = defaultdict(list)
+    whole: dict[Piece, Packed] = {}
+    for frame in container.frames():
+        layout, group = frame.layout, tuple(frame.layout.layers)
+        kind = (layout.layers[group[0]].window or FULL) if layout.tokens else STATE
+        piece = Piece(min(entry_start(layout.end) + ENTRY_TOKENS, chain.tokens), kind)
+        frames = begun[piece, group[0]]
+        frames.append(frame)
+        if layout.end < piece.end or begun.pop((piece, group[0]))[0].layout.start != piece.start:
+            continue  # unfinished, or a window's first entry that lacks its beginning
+        key = chosen.key(chain, piece, group)
+        values, raw_bytes = whole.get(piece, Packed({}, 0))
+        values[key] = pack_entry(key, [pack_frame(f.representation, f.layout, f.payload) for f in frames])
+        whole[piece] = Packed(values, raw_bytes + sum(f.layout.nbytes for f in frames))
+        complete = all(len(packed.values) == len(chosen.groups[at.kind]) for at, packed in whole.items())
+        if (
+            complete
+            and sum(len(value) for packed in whole.values() for value in packed.values.values()) >= _BATCH_BYTES
+        ):
+            yield whole
+            whole = {}
+    if whole:
+        yield whole

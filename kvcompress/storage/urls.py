@@ -1,0 +1,98 @@
+"""Store URLs. No message made here quotes a URL's credentials, even a URL that does not parse."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+from kvcompress.core.errors import UsageError
+from kvcompress.core.files import PathLike
+
+Value = TypeVar("Value")
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+# As in `redis:/host`, `redis//host` or `localhost:6379`. One letter and a colon is a drive.
+_ALMOST_A_URL = re.compile(r"[\w+.\[\]-]{2,}:|(redis|rediss|unix|file|memory|redis\+cluster)//|\s|[^/]*:[^/]*@")
+_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+@dataclass
+class TierUrl:
+    """A parsed URL. A tier takes the options that it knows, and any that is left over is an error."""
+
+    scheme: str
+    host: str = ""
+    port: int | None = None
+    path: str = ""
+    username: str | None = field(default=None, repr=False)
+    password: str | None = field(default=None, repr=False)
+    options: dict[str, str] = field(default_factory=dict, repr=False)
+    _known: list[str] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        """Without credentials or options, for logs and metrics."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}{'' if self.port is None else f':{self.port}'}{self.path}"
+
+    def take(self, name: str, parse: Callable[[str], Value]) -> Value | None:
+        self._known.append(name)
+        if name not in self.options:
+            return None
+        try:
+            return parse(self.options.pop(name))
+        except ValueError as error:
+            raise self.error(f"{name}: {error}") from None
+
+    def finish(self) -> None:
+        if self.options:
+            raise self.error(f"unknown option {next(iter(self.options))!r}; it takes {', '.join(self._known)}")
+
+    def forbid_address(self) -> None:
+        if self.host not in ("", "localhost") or self.port is not None:
+            raise self.error(f"it takes no host; a path needs three slashes, as in {self.scheme}:///var/kv")
+
+    def error(self, problem: str) -> UsageError:
+        return UsageError(f"store {self}: {problem}")
+
+
+def parse_flag(text: str) -> bool:
+    if text.lower() not in _FLAGS:
+        raise UsageError(f"{text!r} is neither true nor false")
+    return _FLAGS[text.lower()]
+
+
+def parse_url(given: PathLike) -> TierUrl:
+    """A string with no scheme is a folder, and may have options too. A `Path` is taken as it is."""
+    if not isinstance(given, str):
+        return TierUrl("file", path=os.fspath(given))
+    if not (scheme := _SCHEME.match(given)):
+        if not given or _ALMOST_A_URL.match(given):
+            raise UsageError(
+                "a store must be a folder or a URL such as redis://host:6379/0; begin an odd folder with ./"
+            )
+        path, _, query = given.partition("?")
+        given, scheme = f"file:{quote(path)}?{query}", None
+
+    try:
+        parts = urlsplit(given)
+        port = parts.port
+    except ValueError:
+        parts, port = None, None
+    # An unescaped / ? or # in a password would leave its pieces in the fields that are shown.
+    spilled = parts is not None and bool(parts.netloc) and "@" in parts.path + parts.query.partition("=")[0]
+    if parts is None or "#" in given or spilled or (parts.netloc.startswith(":") and "@" not in parts.netloc):
+        raise UsageError(
+            f"a {scheme[1] if scheme else 'file'} store URL is malformed: check its host and port, and percent-encode "
+            "any of / ? # @ [ ] in a password or path"
+        )
+    path = unquote(parts.path) if scheme else path
+    username, password = (unquote(text) if text else None for text in (parts.username, parts.password))
+    url = TierUrl(parts.scheme, parts.hostname or "", port, path, username, password)
+    for number, item in enumerate(filter(None, parts.query.split("&")), 1):
+        name, equals, value = item.partition("=")
+        if not equals or not value or name in url.options:
+            raise url.error(f"option {number} must be name=value, and each name may be given once")
+        url.options[name] = unquote(value)
+    return url
