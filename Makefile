@@ -1,11 +1,12 @@
 PYTHON ?= python3
 # Installed first and pinned, so that pip does not choose a build of its own.
 TORCH ?= torch==2.13.0
+OLDEST := transformers==5.17.0
 BIN := .venv/bin
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint test-oldest sanitize
 setup: .venv/installed
 
 demo: setup
@@ -19,6 +20,20 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-oldest: setup .venv/oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c 'import transformers as t; assert "$(OLDEST)".endswith(t.__version__)'
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/connectors tests/eval -k 'not real_model'
+
+sanitize:
+	mkdir -p build
+	$(CXX) -std=c++20 -O2 -g -fsanitize=address,undefined -fno-sanitize-recover=all -Inative -o build/garble \
+		tests/native/garble.cpp $(filter-out native/module.cpp,$(wildcard native/*.cpp))
+	build/garble
+
+.venv/oldest/installed: Makefile | .venv/installed
+	$(BIN)/pip install --quiet --upgrade --target .venv/oldest '$(OLDEST)'
+	touch $@
 
 .venv/installed: pyproject.toml $(wildcard native/*)
 	$(PYTHON) -m venv .venv

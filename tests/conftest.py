@@ -3,9 +3,11 @@ import os
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
+from urllib.parse import quote
+
 import hypothesis
 import pytest
-from support import caches, models
+from support import caches, models, servers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -60,3 +62,60 @@ def smol():
     from transformers import AutoTokenizer
 
     return models.load(models.SMOL), AutoTokenizer.from_pretrained(models.SMOL)
+
+
+def _server_fixture(name, make):
+    """One server for the session, emptied for each test."""
+
+    @pytest.fixture(scope="session", name=f"{name}_for_session")
+    def started(tmp_path_factory):
+        servers.require_redis()
+        server = make(tmp_path_factory.mktemp("r"))
+        yield server
+        server.stop()
+
+    @pytest.fixture(name=name)
+    def emptied(request):
+        server = request.getfixturevalue(f"{name}_for_session")
+        server.wipe()
+        return server
+
+    return started, emptied
+
+
+_started, _emptied = _server_fixture("server", servers.Server)
+_started_tls, _emptied_tls = _server_fixture(
+    "tls_server", lambda path: servers.Server(path, tls=True, password=servers.PASSWORD)
+)
+_started_cluster, _emptied_cluster = _server_fixture("cluster", servers.Cluster)
+
+
+@pytest.fixture
+def own_server(tmp_path_factory):
+    """For tests that stop, pause or fill it."""
+    servers.require_redis()
+    server = servers.Server(tmp_path_factory.mktemp("r"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def url_of(request, tmp_path):
+    """The URL of an empty tier of some kind, with options."""
+
+    def url(kind, **options):
+        if kind == "tls":
+            server = request.getfixturevalue("tls_server")
+            base, options["ssl_ca_certs"] = (
+                f"rediss://:{quote(servers.PASSWORD, '')}@127.0.0.1:{server.port}",
+                server.certificate,
+            )
+        elif kind == "unix":
+            base = f"unix://{request.getfixturevalue('server').socket}"
+        elif kind in ("redis", "cluster"):
+            base = request.getfixturevalue("server" if kind == "redis" else kind).url
+        else:
+            base = {"memory": "memory://", "disk": f"file://{tmp_path}/store"}[kind]
+        return f"{base}?{'&'.join(f'{name}={value}' for name, value in options.items())}"
+
+    return url

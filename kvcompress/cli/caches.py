@@ -39,10 +39,10 @@ def open_dumps(inputs: Sequence[Path]) -> list[tuple[Path, CacheSource]]:
             sets.setdefault(origin_of(dump), []).append(dump)
         else:
             caches.append((path, dump))
-    # Sets that are not whole by themselves were meant as one, so joining them names the stranger.
+    # A shard left over by itself was meant to go with the others, so joining them all names the stranger.
     broken = [dumps for dumps in sets.values() if _lacking_ranks(dumps) or missing_parts([d.layout for d in dumps])]
-    if len(broken) > 1:
-        JoinedShards({str(dump.path): dump for dumps in broken for dump in dumps})
+    if broken and len(sets) > 1 and min(map(len, broken)) == 1:
+        JoinedShards({str(dump.path): dump for dumps in sets.values() for dump in dumps})
     return caches + [(Path(dumps[0].path).resolve().parent, _joined(dumps)) for dumps in sets.values()]
 
 

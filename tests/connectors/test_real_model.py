@@ -1,5 +1,8 @@
 """The main job on SmolLM2-135M-Instruct."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from support.models import TokenCounter
@@ -41,3 +44,11 @@ def test_even_a_rough_transform_beats_rounding_in_both_size_and_quality(smol, ca
     divergence = hold_back(model, cache, tokenizer("\n\n" + SAMPLE.context[400:900]).input_ids).divergence
     assert cache.nbytes / len(data) > 4
     assert divergence(kvc.decompress(data)) < divergence(cache.to_dtype(torch.float8_e5m2))
+
+
+def test_the_readmes_example_runs(capsys):
+    root = Path(__file__).parents[2]
+    example = root / "examples" / "quickstart.py"
+    assert example.read_text().partition('"""\n\n')[2] in (root / "README.md").read_text()
+    runpy.run_path(str(example))
+    assert "It was built in " in capsys.readouterr().out

@@ -1,0 +1,248 @@
+"""What people really pass to `generate`, and what they do to a model between calls."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from support import models
+from support.families import FAMILIES
+from support.models import TEXT, TokenCounter, random_ids
+
+import kvcompress as kvc
+from kvcompress.connectors.transformers.caches import to_transformers
+from kvcompress.connectors.transformers.forward import cache_argument
+from kvcompress.connectors.transformers.placement import placement_of
+
+IDS = random_ids(40)
+GREEDY = {"max_new_tokens": 6, "do_sample": False}
+
+
+@pytest.fixture
+def store():
+    with kvc.Store("memory://") as opened:
+        yield opened
+
+
+def plain(model, ids=IDS, **options):
+    return model.generate(input_ids=ids[None], attention_mask=torch.ones_like(ids[None]), **GREEDY | options)
+
+
+def restored(model, store, ids=IDS, **options):
+    """How many tokens a call restores. Its output must be that of a plain one."""
+    before = store.stats().hit_tokens
+    assert kvc.generate(model, ids, store=store, **GREEDY | options).equal(plain(model, ids, **options))
+    return store.stats().hit_tokens - before
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5},
+        {"prompt_lookup_num_tokens": 3},
+        {"max_new_tokens": 1},
+    ],
+)
+def test_decoding_options_give_their_usual_result(tiny, store, options):
+    assert [restored(tiny, store, **options) for _ in range(2)] == [0, 39]
+    # Whatever was saved of the replies must be right too.
+    reply = plain(tiny, **options)[0]
+    hit = store.get(kvc.namespace(tiny), reply)
+    torch.testing.assert_close(
+        list(hit.parts()), list(kvc.extract(tiny, reply[: hit.tokens]).parts()), atol=1e-4, rtol=0
+    )
+
+
+def test_sampling_draws_the_same_tokens_from_a_hit(tiny, store):
+    options, outputs = {"do_sample": True, "num_return_sequences": 3, "max_new_tokens": 6}, []
+    for call in (plain, *[lambda model, **given: kvc.generate(model, IDS, store=store, **given)] * 2):
+        torch.manual_seed(0)
+        outputs.append(call(tiny, **options).tolist())
+    assert outputs[0] == outputs[1] == outputs[2] and store.stats().hit_tokens == 39
+
+
+def test_a_streamer_sees_the_prompt_and_each_token(tiny, store, tokenizer):
+    restored(tiny, store)
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True)
+    output = kvc.generate(tiny, IDS, store=store, streamer=streamer, **GREEDY)
+    assert "".join(streamer) == tokenizer.decode(output[0, 40:])
+
+
+def test_a_tokenizers_batch_is_taken_as_it_is(tiny, store):
+    tokenizer = models.byte_tokenizer(pad_token="</s>", padding_side="left")
+    batch = tokenizer([TEXT, TEXT[:20]], return_tensors="pt", padding=True)
+    for _ in range(2):
+        assert kvc.generate(tiny, **batch, store=store, **GREEDY).equal(tiny.generate(**batch, **GREEDY))
+    assert store.stats().hit_tokens == len(TEXT) + 20 - 2
+    with pytest.raises(kvc.InputError, match="padded on the left"):
+        kvc.generate(tiny, batch.input_ids.flip(1), attention_mask=batch.attention_mask.flip(1))
+
+    output = tiny.generate(**batch, **GREEDY, return_dict_in_generate=True)
+    row = kvc.from_transformers(tiny, output[cache_argument(tiny)], output.sequences, batch.attention_mask, row=1)
+    assert row.tokens == 25
+    torch.testing.assert_close(list(row.parts()), list(kvc.extract(tiny, row.token_ids).parts()), atol=1e-4, rtol=0)
+
+
+def test_embeddings_bypass_the_store(tiny, store):
+    restored(tiny, store)
+    embeddings = tiny.get_input_embeddings()(IDS[None]).detach() * 2
+    output = kvc.generate(tiny, IDS[None], inputs_embeds=embeddings, store=store, **GREEDY)
+    assert output.equal(tiny.generate(IDS[None], inputs_embeds=embeddings, **GREEDY)) and store.stats().requests == 1
+    with pytest.raises(kvc.UnsupportedError, match="has inputs_embeds"):
+        kvc.generate(tiny, IDS, kvc.extract(tiny, IDS), inputs_embeds=embeddings)
+
+
+def test_the_same_text_with_another_image_is_never_restored(store):
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
+    )
+    config = transformers.LlavaConfig(vision_config=vision, text_config=models.build().config, image_token_index=257)
+    torch.manual_seed(0)
+    model, text = transformers.LlavaForConditionalGeneration(config).eval(), IDS % 250 + 2
+    ids = torch.cat([torch.full((4,), 257), text])
+    for image in torch.randn(2, 1, 3, 8, 8):
+        assert kvc.generate(model, ids[None], pixel_values=image, store=store, **GREEDY).equal(
+            plain(model, ids, pixel_values=image)
+        )
+    assert store.stats().requests == store.stats().tiers[0].bytes_written == 0
+    assert [restored(model, store, text) for _ in range(2)] == [0, 39]
+
+
+def lora(seed, **options):
+    torch.manual_seed(seed)
+    return peft.LoraConfig(
+        r=4, target_modules=["k_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM", **options
+    )
+
+
+def test_each_adapter_has_its_own_entries(tiny, tiny_folder, store):
+    assert restored(tiny, store) == 0
+    model = peft.get_peft_model(models.load(tiny_folder), lora(1)).eval()
+    assert [restored(model, store) for _ in range(2)] == [0, 39]
+    model.add_adapter("second", lora(2))
+    assert restored(model, store) == 39
+    model.set_adapter("second")
+    assert [restored(model.eval(), store) for _ in range(2)] == [0, 39]
+    with model.disable_adapter():
+        assert kvc.identify(model).digest == kvc.identify(tiny).digest and restored(model, store) == 39
+    layer = model.base_model.model.model.layers[1].self_attn.v_proj
+    layer.scaling["second"] *= 2
+    assert restored(model, store) == 0
+    layer.lora_B["second"].weight.data[3, 1] += 1
+    assert restored(model, store) == 0
+    assert restored(model.merge_and_unload(), store) == 0
+
+
+def test_an_adapter_that_transformers_loaded_counts_too(tiny, tiny_folder):
+    model = models.load(tiny_folder)
+    model.add_adapter(lora(1))
+    with pytest.raises(kvc.MismatchError, match="another model"):
+        kvc.inject(model, kvc.extract(tiny, IDS), IDS)
+    prompted = peft.get_peft_model(
+        models.load(tiny_folder), peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
+    )
+    with pytest.raises(kvc.UnsupportedError, match="virtual tokens"):
+        kvc.identify(prompted)
+
+
+def test_one_weight_changed_in_memory_is_a_miss(tiny_folder, store):
+    model = models.load(tiny_folder)
+    assert [restored(model, store) for _ in range(2)] == [0, 39]
+    for _ in range(2):
+        with torch.no_grad():
+            model.model.layers[0].self_attn.v_proj.weight[2, 7] += 0.5  # between the samples
+        assert [restored(model, store) for _ in range(2)] == [0, 39]
+
+
+def test_a_cache_known_only_by_shape_never_enters_the_store(tiny, store):
+    foreign = kvc.KVCache(kvc.extract(models.build(seed=5), IDS[:30]).layers, IDS[:30])
+    kvc.generate(tiny, IDS, foreign, store=store, **GREEDY)
+    assert restored(tiny, store) == 0
+
+
+def test_what_is_computed_on_a_lossy_hit_stays_from_exact_readers(tiny, tiny_profile, tmp_path):
+    longer = torch.cat([IDS, random_ids(600, 1)])
+    with kvc.Store(tmp_path, "transform", profile=tiny_profile) as lossy:
+        kvc.generate(tiny, IDS, store=lossy, **GREEDY)
+    with kvc.Store([tmp_path, "memory://?codec=transform"], profile=tiny_profile) as mixed:
+        kvc.generate(tiny, longer, store=mixed, **GREEDY)
+        assert mixed.stats().hit_tokens == 40 and mixed.get(kvc.namespace(tiny), longer).tokens == 640
+    with kvc.Store(tmp_path) as exact:
+        exact.put(kvc.extract(tiny, longer[:256]))
+        assert restored(tiny, exact, longer) == 256
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantised_weights_work_and_calibrate_without_gradients(tiny, tokenizer, store, caplog):
+    model = torch.ao.quantization.quantize_dynamic(copy.deepcopy(tiny), {torch.nn.Linear})
+    other = torch.ao.quantization.quantize_dynamic(copy.deepcopy(tiny), {"model.layers.0.mlp"})
+    assert len({kvc.identify(each).digest for each in (tiny, model, other)}) == 3
+    outputs = [kvc.generate(model, IDS, store=store, **GREEDY) for _ in range(2)]
+    assert outputs[0].equal(outputs[1]) and store.stats().hit_tokens == 39
+
+    profile = kvc.calibrate(model, tokenizer, TEXT * 9, samples=3, sample_tokens=64)
+    assert not profile.info.calibration.gradients and caplog.text.count("without gradients") == 1
+    assert kvc.decompress(kvc.compress(kvc.extract(model, IDS), "transform", profile=profile)).tokens == 40
+
+
+def test_a_long_prompt_is_prefilled_in_pieces(tiny):
+    ids = random_ids(700)
+    whole = kvc.extract(tiny, ids)
+    with TokenCounter(tiny) as counter:
+        pieces = kvc.extract(tiny, ids, piece_tokens=256)
+    assert counter.calls == [256, 256, 188]
+    torch.testing.assert_close(list(pieces.parts()), list(whole.parts()), atol=1e-4, rtol=0)
+
+
+def split_model(folder, second, tmp_path, first="cpu"):
+    layers = {f"model.layers.{index}": first if index < 2 else second for index in range(4)}
+    rest = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), first)
+    return models.load(folder, device_map=layers | rest, offload_folder=tmp_path / "offload")
+
+
+@pytest.fixture(scope="module")
+def latent_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("latent")
+    models.build(FAMILIES["latent"][0], **FAMILIES["latent"][1]).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+def test_offloaded_layers_get_their_cache_where_they_compute(latent_folder, kind, store, tmp_path):
+    whole, model = models.load(latent_folder), split_model(latent_folder, "disk", tmp_path)
+    assert model.model.layers[3].self_attn.o_proj.weight.is_meta
+    assert restored(whole, store) == 0
+    assert restored(model, store, cache_implementation=kind) == 39
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_each_layers_cache_is_made_on_that_layers_device(latent_folder, static, monkeypatch):
+    """The meta device stands in for a second GPU. Nothing can be computed there, so the placement is given."""
+    model = models.load(latent_folder)
+    cache, found = kvc.extract(model, IDS), placement_of(model)
+    for index in (2, 3):
+        monkeypatch.setitem(found.devices, index, torch.device("meta"))
+    past = to_transformers(model, [cache], transformers.StaticCache(model.config, 64) if static else None)
+    assert [(layer.keys.device.type, layer.values.device.type) for layer in past.layers] == [("cpu",) * 2] * 2 + [
+        ("meta",) * 2
+    ] * 2
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("devices", [(0, 0), (0, 1)])
+def test_on_gpus(latent_folder, devices, kind, tokenizer, tmp_path):
+    if torch.cuda.device_count() <= max(devices):
+        pytest.skip(f"needs {max(devices) + 1} GPUs")
+    model = split_model(latent_folder, devices[1], tmp_path, devices[0])
+    cache = kvc.extract(model, IDS)
+    past = kvc.inject(model, kvc.decompress(kvc.compress(cache)), IDS, into=transformers.StaticCache(model.config, 64))
+    assert [layer.keys.device.index for layer in past.layers] == [devices[0]] * 2 + [devices[1]] * 2
+    profile = kvc.calibrate(model, tokenizer, TEXT * 9, samples=3, sample_tokens=64)
+    for codec in ("lossless", f"transform:step={profile.info.curve[0].step / 300}"):
+        with kvc.Store("memory://", codec, profile=profile) as store:
+            assert [restored(model, store, IDS.to(model.device), cache_implementation=kind) for _ in range(2)] == [
+                0,
+                39,
+            ]

@@ -1,0 +1,119 @@
+"""Real Redis servers, on loopback."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+import pytest
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+PASSWORD = "s3cr3t/p@ss"
+
+
+def require_redis():
+    if shutil.which("redis-server") is None:
+        message = "needs redis-server: `apt-get install redis-server` or `brew install redis`"
+        pytest.fail(message) if os.environ.get("KVCOMPRESS_REQUIRE_REDIS") else pytest.skip(message)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+class Server:
+    def __init__(self, folder, *options, tls=False, password=None):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.port, self.socket, self.process = free_port(), folder / "s", None
+        self._folder, self._password = folder, password
+        self._options = [*options, *(("--requirepass", password) if password else ())]
+        self._options += self._tls_options() if tls else ("--port", self.port)
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.start()
+
+    def _tls_options(self):
+        self.certificate, key = self._folder / "cert.pem", self._folder / "key.pem"
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run([*request.split(), "-keyout", key, "-out", self.certificate], check=True, capture_output=True)
+        files = ("--tls-cert-file", self.certificate, "--tls-key-file", key)
+        return "--port", 0, "--tls-port", self.port, "--tls-auth-clients", "no", *files
+
+    def client(self):
+        return redis.Redis(unix_socket_path=str(self.socket), password=self._password, retry=Retry(NoBackoff(), 0))
+
+    def start(self):
+        command = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--unixsocket", "s", *self._options]
+        self.process = subprocess.Popen(list(map(str, command)), cwd=self._folder, stdout=subprocess.DEVNULL)
+        wait_until(self._answers)
+
+    def _answers(self):
+        assert self.process.poll() is None, "redis-server did not start"
+        with suppress(redis.ConnectionError):
+            return self.client().ping()
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def fill(self):
+        self.client().config_set("maxmemory", 1)
+
+    def make_room(self):
+        self.client().config_set("maxmemory", 0)
+
+    def wipe(self):
+        self.client().flushall()
+
+    def stored_bytes(self):
+        """Of every string, as the server itself has them."""
+        client = self.client()
+        return sum(client.strlen(key) for key in set(client.scan_iter(count=5000, _type="string")))
+
+
+class Cluster:
+    def __init__(self, folder, size=3):
+        buses = [free_port() for _ in range(size)]
+        # A long timeout, so that a paused node is not voted out while a test watches what it does to a store.
+        options = ("--cluster-enabled", "yes", "--cluster-announce-ip", "127.0.0.1", "--cluster-node-timeout", 60000)
+        self.nodes = [Server(folder / str(n), *options, "--cluster-port", bus) for n, bus in enumerate(buses)]
+        self.url = f"redis+cluster://127.0.0.1:{self.nodes[0].port}"
+        for number, node in enumerate(self.nodes):
+            command = node.client().execute_command
+            command("CLUSTER", "ADDSLOTS", *range(16384 * number // size, 16384 * (number + 1) // size))
+            command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+        for node, bus in zip(self.nodes[1:], buses[1:], strict=True):
+            self.nodes[0].client().execute_command("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
+        wait_until(self.is_up)
+
+    def is_up(self):
+        return all(b"cluster_state:ok" in node.client().execute_command("CLUSTER", "INFO") for node in self.nodes)
+
+    def stop(self):
+        for node in self.nodes:
+            node.stop()
+
+    def wipe(self):
+        for node in self.nodes:
+            node.wipe()
+
+    def stored_bytes(self):
+        return sum(node.stored_bytes() for node in self.nodes)
