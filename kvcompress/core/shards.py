@@ -105,13 +105,16 @@ class JoinedShards:
 
     def _check_doubles(self) -> None:
         """Replicas come in equal numbers, so a part that is held more often than another was given twice."""
-        holders: dict[object, list[str]] = {}
+        stages: dict[object, dict[object, list[str]]] = {}
         for name, source in self._shards.items():
-            held = tuple((index, layer.head_range) for index, layer in source.layout.layers.items())
-            holders.setdefault(held, []).append(name)
-        fewest, most = min(holders.values(), key=len), max(holders.values(), key=len)
-        if len(most) > len(fewest):
-            raise InputError(f"a shard is doubled, or a replica is missing: {' and '.join(most)} hold the same heads")
+            heads = tuple(layer.head_range for layer in source.layout.layers.values())
+            stages.setdefault(tuple(source.layout.layers), {}).setdefault(heads, []).append(name)
+        for holders in stages.values():
+            fewest, most = min(holders.values(), key=len), max(holders.values(), key=len)
+            if len(most) > len(fewest):
+                raise InputError(
+                    f"a shard is doubled, or a replica is missing: {' and '.join(most)} hold the same heads"
+                )
 
     def read(self, part: Layout) -> KVCache:
         positions = slice(part.start - self.layout.start, part.end - self.layout.start)

@@ -81,7 +81,7 @@ def parse_url(given: PathLike) -> TierUrl:
     except ValueError:
         parts, port = None, None
     # An unescaped / ? or # in a password would leave its pieces in the fields that are shown.
-    spilled = parts is not None and bool(parts.netloc) and "@" in parts.path + parts.query.partition("=")[0]
+    spilled = parts is not None and bool(parts.netloc) and "@" in parts.path + parts.query
     if parts is None or "#" in given or spilled or (parts.netloc.startswith(":") and "@" not in parts.netloc):
         raise UsageError(
             f"a {scheme[1] if scheme else 'file'} store URL is malformed: check its host and port, and percent-encode "

@@ -41,7 +41,6 @@ def restored(model, store, ids=IDS, **options):
     [
         {"num_beams": 3, "num_return_sequences": 2},
         {"repetition_penalty": 1.5},
-        {"prompt_lookup_num_tokens": 3},
         {"max_new_tokens": 1},
     ],
 )
@@ -90,8 +89,21 @@ def test_embeddings_bypass_the_store(tiny, store):
     embeddings = tiny.get_input_embeddings()(IDS[None]).detach() * 2
     output = kvc.generate(tiny, IDS[None], inputs_embeds=embeddings, store=store, **GREEDY)
     assert output.equal(tiny.generate(IDS[None], inputs_embeds=embeddings, **GREEDY)) and store.stats().requests == 1
-    with pytest.raises(kvc.UnsupportedError, match="has inputs_embeds"):
+    with pytest.raises(kvc.UnsupportedError, match="used with inputs_embeds"):
         kvc.generate(tiny, IDS, kvc.extract(tiny, IDS), inputs_embeds=embeddings)
+
+
+def test_assisted_decoding_bypasses_the_store(tiny, store):
+    restored(tiny, store)
+    for options in ({"prompt_lookup_num_tokens": 3}, {"assistant_model": models.build(seed=3)}):
+        assert restored(tiny, store, **options) == 0
+    with pytest.raises(kvc.UnsupportedError, match="assisted generation"):
+        kvc.generate(
+            tiny,
+            IDS,
+            kvc.extract(tiny, IDS),
+            generation_config=transformers.GenerationConfig(prompt_lookup_num_tokens=3),
+        )
 
 
 def test_the_same_text_with_another_image_is_never_restored(store):

@@ -18,7 +18,7 @@ def split_adapters(model: Model) -> tuple[Weights, Weights, list[Any]]:
 
     Names of adapters are left out, so an adapter is the same under any. With none active, a model is its base.
     """
-    weights: Weights = dict(unwrapped(model).named_parameters())
+    weights = _weights_of(unwrapped(model))
     configs = getattr(model, "peft_config", None)
     if not configs:
         return weights, {}, []
@@ -44,3 +44,16 @@ def split_adapters(model: Model) -> tuple[Weights, Weights, list[Any]]:
             found = [value[name] for value in values if isinstance(value, dict) and name in value]
             settings.append([path, type(module).__name__, [value for value in found if isinstance(value, int | float)]])
     return {_WRAPPING.sub("", key): weight for key, weight in weights.items()}, adapters, settings if adapters else []
+
+
+def _weights_of(model: Model) -> Weights:
+    """Tied weights once. Quantised ones are often buffers, or tuples that their module unpacks."""
+    named = model.state_dict(keep_vars=True).items()
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, value in named:
+        for key, part in (
+            ((f"{name}.{n}", p) for n, p in enumerate(value)) if isinstance(value, tuple) else [(name, value)]
+        ):
+            if isinstance(part, torch.Tensor):
+                found.setdefault(id(part), (key, part.dequantize() if part.is_quantized else part))
+    return dict(found.values())

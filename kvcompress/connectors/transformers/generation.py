@@ -14,7 +14,7 @@ from kvcompress.connectors.transformers.extraction import prefill
 from kvcompress.connectors.transformers.forward import Model, cache_argument, check_prompt, evaluating, is_reusable
 from kvcompress.connectors.transformers.injection import usable_prefix
 from kvcompress.connectors.transformers.placement import placement_of
-from kvcompress.connectors.transformers.request import Request, other_inputs
+from kvcompress.connectors.transformers.request import Request, obstacles
 from kvcompress.connectors.transformers.stored import ModelStore
 from kvcompress.core.cache import KVCache, TokenIds
 from kvcompress.core.errors import InputError, UnsupportedError
@@ -68,11 +68,12 @@ def generate_counting(
     cache_dtype: torch.dtype | None,
     options: dict[str, Any],
 ) -> Generation:
-    if others := other_inputs(options):
+    if others := obstacles(model, options):
         if cache is not None:
-            raise UnsupportedError(f"a cache cannot be matched with a prompt that has {', '.join(others)}")
-        log.info("The store is bypassed, since %s is not part of its keys.", others[0])
-        return Generation(model.generate(**({} if input_ids is None else {"input_ids": input_ids}), **options), [])
+            raise UnsupportedError(f"a restored cache cannot be used with {', '.join(others)}")
+        log.info("The store is bypassed, since a restored cache cannot be used with %s.", others[0])
+        ids = {} if input_ids is None else {"input_ids": torch.atleast_2d(torch.as_tensor(input_ids)).to(model.device)}
+        return Generation(model.generate(**ids, **options), [])
 
     request, placement = Request(model, input_ids, options), placement_of(model)
     given = [cache] * len(request.prompts) if cache is None or isinstance(cache, KVCache) else list(cache)

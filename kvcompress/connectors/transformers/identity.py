@@ -105,7 +105,9 @@ def _local(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _version(weight: torch.Tensor) -> int:
-    return 0 if weight.is_meta or weight.is_inference() else int(weight._version)
+    """Buffers are left out: loading itself may write to them in place."""
+    counted = isinstance(weight, torch.nn.Parameter) and not weight.is_meta and not weight.is_inference()
+    return int(weight._version) if counted else 0
 
 
 def _full_hash(weight: torch.Tensor, fresh: bool) -> int:

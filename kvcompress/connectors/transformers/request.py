@@ -1,5 +1,6 @@
 """What a call to `generate` asks for."""
 
+import copy
 from typing import Any
 
 import torch
@@ -18,17 +19,18 @@ _HARMLESS = {
     "stopping_criteria",
     "prefix_allowed_tokens_fn",
     "synced_gpus",
-    "assistant_model",
-    "assistant_tokenizer",
     "tokenizer",
     "streamer",
     "negative_prompt_ids",
     "negative_prompt_attention_mask",
 }
 
+# Assisted decoding feeds the whole prompt again on top of any cache that it is given, and is then silently wrong.
+_PLAIN_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
-def other_inputs(options: dict[str, Any]) -> list[str]:
-    """Whatever else may shape the cache: images, embeddings, positions, adapters by row, and all that is unknown."""
+
+def obstacles(model: Model, options: dict[str, Any]) -> list[str]:
+    """What rules a restored cache out: images, embeddings, positions, other ways to decode, and all that is unknown."""
     if options.get("past_key_values") is not None:
         raise UsageError("give `cache` a KVCache instead of passing past_key_values; from_transformers makes one")
     known = _HARMLESS | vars(GenerationConfig()).keys()
@@ -38,7 +40,12 @@ def other_inputs(options: dict[str, Any]) -> list[str]:
 
     unknown = {name: value for name, value in options.items() if name not in known and value is not None}
     names = [name for name, value in unknown.items() if not is_plain_text(name, value)]
-    return names + ["token_healing"] * bool(options.get("token_healing"))
+    for given in (model.generation_config, options.get("generation_config") or model.generation_config):
+        config = copy.copy(given)
+        vars(config).update((name, value) for name, value in options.items() if name in vars(given))
+        if (mode := config.get_generation_mode().value) not in _PLAIN_MODES or config.token_healing:
+            return [*names, "token_healing" if config.token_healing else mode.replace("_", " ")]
+    return names
 
 
 class Request:

@@ -27,7 +27,6 @@ def client_factory(url: TierUrl, timeout: float) -> tuple[Callable[[], Any], str
         "socket_connect_timeout": timeout,
         "retry": Retry(NoBackoff(), 0),
         "protocol": 2,
-        "driver_info": None,
     }
     if url.username and not password:
         raise url.error("it has a user name but no password; a password alone follows a colon, as in //:PASSWORD@host")
