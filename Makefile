@@ -23,7 +23,7 @@ lint: setup
 
 test-oldest: setup .venv/oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c 'import transformers as t; assert "$(OLDEST)".endswith(t.__version__)'
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/connectors tests/eval -k 'not real_model'
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --disable-plugin-autoload tests/connectors tests/eval -k 'not real_model'
 
 sanitize:
 	mkdir -p build

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 def workplace(tmp_path, home, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("prompt.txt").write_text(TEXT * 4)
-    models.save_tiny_llama(Path("llama"), num_key_value_heads=4)
+    models.save_tiny_llama(Path("llama"), num_key_value_heads=4, vocab_size=260)
 
 
 def test_the_library_goes_from_four_ranks_to_two_and_to_one(tmp_path):
