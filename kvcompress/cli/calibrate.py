@@ -31,7 +31,7 @@ def calibrate(
     from kvcompress.connectors.transformers.calibration import run
     from kvcompress.connectors.transformers.loading import load_model
 
-    protect_inputs(text or (), [output])
+    protect_inputs([*(text or ()), options.model], [output])
     texts = [read_nonempty_text(path) for path in text or ()]
     with whole_outputs() as outputs:
         staged = outputs.stage(output) if output and is_first_rank() else None

@@ -27,7 +27,7 @@ def extract(
 
     launch = launched_as()
     target = shard_paths(output, launch.size)[launch.rank] if launch else output
-    protect_inputs([prompt_file], [target])
+    protect_inputs([prompt_file, options.model], [target])
     text = read_nonempty_text(prompt_file)
     with whole_output(target) as staged, staged.open("wb") as file:
         model, tokenizer, cache_dtype = load_model(options)

@@ -55,6 +55,7 @@ def generate(
             _prepare(opened, loaded)
         clock = FirstTokenClock()
         settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1, "streamer": clock}
+        settings["attention_mask"] = [1] * len(ids)  # a start token may have the padding's id
         settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
 
         started = perf_counter()

@@ -6,6 +6,8 @@ from pathlib import Path
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.files import read_text
 
+_READ_FROM_FOLDERS = (".safetensors", ".bin", ".json")
+
 
 def output_paths(inputs: Sequence[Path], output: Path, suffix: str) -> list[Path]:
     """With one input, `output` is a file; with several, a folder in which each keeps its stem."""
@@ -34,7 +36,10 @@ def shard_paths(folder: Path, count: int) -> list[Path]:
 
 
 def protect_inputs(inputs: Iterable[Path | str | None], outputs: Iterable[Path | None]) -> None:
-    read = {Path(path).resolve() for path in inputs if path is not None}
+    """A folder, such as a model's or a set of shards, stands for the weights, dumps and configs in it."""
+    given = [Path(path) for path in inputs if path is not None]
+    inside = [file for path in given if path.is_dir() for file in path.iterdir() if file.suffix in _READ_FROM_FOLDERS]
+    read = {path.resolve() for path in (*given, *inside)}
     for path in outputs:
         if path is not None and path.resolve() in read:
             raise UsageError(f"the output {path} is also an input")

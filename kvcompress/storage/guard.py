@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from kvcompress.core.progress import log
@@ -56,10 +57,15 @@ class GuardedTier:
         evicted = self._call("put", lambda: self._tier.put(writes), len(writes), sum(map(len, values.values())))
         if evicted is None:
             return False
+        # A tier leaves out what cannot fit.
+        entries = {key: len(value) for key, value in values.items() if not is_pinned(key)}
+        kept = sum(filter(None, self.sizes(list(entries))))
         with self.tally as stats:
             stats.evictions += evicted
-            stats.bytes_written += sum(len(value) for key, value in values.items() if not is_pinned(key))
-            stats.raw_bytes_written += raw_bytes
+            stats.bytes_written += kept
+            stats.raw_bytes_written += raw_bytes * kept // max(sum(entries.values()), 1)
+        if entries and not kept and self.readable:
+            self.warn_once("small", "a prefix does not fit its size, and is kept only as far as it does")
         if values and self._write_pause:
             self._write_pause = 0
             log.info("Store %s takes writes again.", self.name)
@@ -133,8 +139,8 @@ class GuardedTier:
                 return
             self._down = True
         log.warning("Store %s is failing (%s). It is skipped until it recovers.", self.name, reason)
-        if threading.main_thread().is_alive():
-            in_background(self._await_recovery)
+        with suppress(RuntimeError):  # some Pythons start no thread while exiting
+            threading.Thread(target=self._await_recovery, name="kvcompress", daemon=True).start()
 
     def _await_recovery(self) -> None:
         pause = 0.0

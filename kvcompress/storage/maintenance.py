@@ -70,7 +70,9 @@ class Inventory:
 
     def shapes_of(self, model: str) -> list[ShapeFacts]:
         found = [
-            s for s in self.shapes if s.model.name == model or (len(model) >= 8 and s.model.digest.startswith(model))
+            s
+            for s in self.shapes
+            if model in (s.model.name, str(s.model)) or (len(model) >= 8 and s.model.digest.startswith(model))
         ]
         return found or [shape for shape in self.shapes if shape.model.digest == model]
 

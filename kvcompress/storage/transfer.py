@@ -88,12 +88,14 @@ def put_file(
         raise UsageError("the cache has been through a lossy codec, so only a store that names one would give it back")
     cache = assemble(source, decoder, "cpu") if isinstance(source, Container) else source.read(source.layout)
     with Store(url, spec, profile=profile, timeout=timeout) as store:
+        ids = torch.zeros(0, dtype=torch.int64) if cache.token_ids is None else cache.token_ids
+        store.read_into(FrameSink(), namespace, ids)  # removes damaged entries, so that they are written again
         store.put(cache, namespace)
         store.flush()
         require_no_errors(store.stats().tiers[0])
         if store.stats().failed_writes:
-            raise StoreError("the cache could not be encoded")
-        return store.lookup(namespace, [] if cache.token_ids is None else cache.token_ids), spec
+            raise StoreError("the cache could not be stored")
+        return store.lookup(namespace, ids), spec
 
 
 def _import_frames(tier: GuardedTier, container: Container, namespace: Namespace, codec: Codec) -> int:

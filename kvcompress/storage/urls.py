@@ -29,6 +29,7 @@ class TierUrl:
     username: str | None = field(default=None, repr=False)
     password: str | None = field(default=None, repr=False)
     options: dict[str, str] = field(default_factory=dict, repr=False)
+    _has_password_option: bool = field(default=False, repr=False)
     _known: list[str] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
@@ -40,6 +41,7 @@ class TierUrl:
         self._known.append(name)
         if name not in self.options:
             return None
+        self._has_password_option |= name == "password"
         try:
             return parse(self.options.pop(name))
         except ValueError as error:
@@ -47,7 +49,9 @@ class TierUrl:
 
     def finish(self) -> None:
         if self.options:
-            raise self.error(f"unknown option {next(iter(self.options))!r}; it takes {', '.join(self._known)}")
+            # After a password, it may be the rest of one with an unescaped &.
+            name = "" if self._has_password_option else f" {next(iter(self.options))!r}"
+            raise self.error(f"unknown option{name}; it takes {', '.join(self._known)}")
 
     def forbid_address(self) -> None:
         if self.host not in ("", "localhost") or self.port is not None:
@@ -80,12 +84,16 @@ def parse_url(given: PathLike) -> TierUrl:
         port = parts.port
     except ValueError:
         parts, port = None, None
-    # An unescaped / ? or # in a password would leave its pieces in the fields that are shown.
-    spilled = parts is not None and bool(parts.netloc) and "@" in parts.path + parts.query
+    # A slip of punctuation would leave a password, or a piece of one, in the fields that are shown.
+    spilled = parts is not None and (
+        (parts.scheme != "file" and re.search("[@&=]", parts.path + parts.netloc.rpartition("@")[2]))
+        or (parts.scheme != "file" and "@" in parts.query)
+        or re.search("[^&]password=", parts.query)
+    )
     if parts is None or "#" in given or spilled or (parts.netloc.startswith(":") and "@" not in parts.netloc):
         raise UsageError(
-            f"a {scheme[1] if scheme else 'file'} store URL is malformed: check its host and port, and percent-encode "
-            "any of / ? # @ [ ] in a password or path"
+            f"a {scheme[1] if scheme else 'file'} store URL is malformed: check its host, port, ? and &, and "
+            "percent-encode any of / ? # @ & [ ] in a password or path"
         )
     path = unquote(parts.path) if scheme else path
     username, password = (unquote(text) if text else None for text in (parts.username, parts.password))

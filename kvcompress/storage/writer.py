@@ -7,12 +7,12 @@ from kvcompress.codecs.base import Codec
 from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.frames import encode_frame
 from kvcompress.core.cache import KVCache
-from kvcompress.core.errors import FormatError, UnsupportedError
+from kvcompress.core.errors import FormatError, InputError, UnsupportedError
 from kvcompress.storage.entries import pack_entry
 from kvcompress.storage.formats import FULL, STATE, Format, Formats, Piece
 from kvcompress.storage.guard import GuardedTier
-from kvcompress.storage.keys import Chain
-from kvcompress.storage.matching import Copy, locate, pieces_between
+from kvcompress.storage.keys import ENTRY_TOKENS, Chain
+from kvcompress.storage.matching import Copy, first_needed, locate, pieces_between
 from kvcompress.storage.tier import Write
 
 
@@ -61,13 +61,22 @@ class Writer:
         if not self._tier.writable:
             return
         present = {copy.piece for copy in held if copy.format in self._sufficient}
-        new = {}
+        new, unusable = {}, False
         for kind, first in self._first_positions(block).items():
             for piece in pieces_between(kind, first, layout.end):
-                if (kind in self._after_gap or piece not in present) and (packed := self._pack(piece, block, first)):
+                if piece in present and kind not in self._after_gap:
+                    continue
+                if packed := self._pack(piece, block, first):
                     new[piece] = packed
                     self._after_gap.add(kind)
+                elif first > layout.start:
+                    unusable |= piece.end > first_needed(kind, self._chain.tokens)
         commit(self._tier, self._chain, held, new)
+        if unusable:
+            raise InputError(
+                f"a sliding-window layer must hold its tokens from the last multiple of {ENTRY_TOKENS} before its "
+                "window, as it does in a cache from `extract`"
+            )
 
     def _first_positions(self, block: KVCache) -> dict[int, int]:
         """For each kind of layer that the block holds, the position from which all of those layers do."""

@@ -197,5 +197,22 @@ def test_bad_input_gets_one_message(line, status, message):
     assert message in fail(*line.split(), status=status)
 
 
+def test_a_file_inside_an_input_folder_is_never_overwritten():
+    kvc.save(correlated_cache(9), "a.kvc")
+    succeed("decompress", "a.kvc", "--tp", 2, "-o", "shards")
+    assert "also an input" in fail("compress", "shards", "-o", next(Path("shards").iterdir()), status=2)
+    model = models.save_tiny_llama(Path("m"))
+    assert "also an input" in fail(
+        "extract", "--model", model, "--prompt-file", "prompt.txt", "-o", "m/model.safetensors", status=2
+    )
+
+
+def test_a_start_token_with_the_paddings_id_is_part_of_the_prompt():
+    Path("prompt.txt").write_text("<s>" + TEXT)
+    prompt = ("--model", models.save_tiny_llama(Path("m"), pad_token_id=0), "--prompt-file", "prompt.txt")
+    succeed("extract", *prompt, "-o", "dump")
+    assert json.loads(succeed("generate", *prompt, "--cache", "dump", "--json"))["restored_tokens"] == len(TEXT)
+
+
 def test_a_missing_option_is_wrong_usage():
     assert run("compress", "dump").status == 2

@@ -158,6 +158,9 @@ def test_an_exact_file_goes_in_and_comes_out(name):
     assert "holds no prefix" in run("store", "get", "store", "--like", name, "-o", "x").err
     succeed("store", "get", "store", "--like", name, "--tenant", "acme", "-o", f"back-{name}")
     assert_identical(load(f"back-{name}"), cache)
+    overwrite("store", next(iter(contents("store"))), b"junk")
+    succeed("store", "put", "store", name, "--tenant", "acme")
+    assert answer("store", "verify", "store")["damaged"] == []
     assert "too small" in run("store", "put", "small?size=100kB", name).err
 
 

@@ -89,6 +89,9 @@ def check_sampling_and_edits(alone, model):
     with torch.no_grad():
         model.model.layers[0].mlp.up_proj.weight.mul_(2)
     assert kvc.identify(model) != kvc.identify(alone)
+    with torch.no_grad():
+        alone.model.layers[0].mlp.up_proj.weight.mul_(2)
+    assert kvc.identify(model) == kvc.identify(alone)
 
 
 folder = Path(sys.argv[1])

@@ -122,6 +122,59 @@ def test_the_same_text_with_another_image_is_never_restored(store):
     assert [restored(model, store, text) for _ in range(2)] == [0, 39]
 
 
+def test_an_earlier_image_does_not_shift_a_later_texts_positions(store):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    text = {name: getattr(models.build().config, name) for name in models._SMALL} | {"rope_parameters": rope}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2}
+    model = transformers.Qwen2VLForConditionalGeneration(
+        transformers.Qwen2VLConfig(text_config=text, vision_config=vision)
+    )
+    expected = kvc.generate(model, IDS, store=store, **GREEDY)
+    for source in ({"store": store}, {"cache": kvc.extract(model, IDS)}):
+        model.model.rope_deltas = torch.tensor([[-9]])  # as an image leaves it
+        assert kvc.generate(model, IDS, **source, **GREEDY).equal(expected)
+
+
+def test_a_batchs_cache_that_is_not_its_rows_own_is_refused(tiny):
+    ids, past = torch.stack([IDS, IDS]), transformers.DynamicCache(config=tiny.config)
+    mask = (torch.arange(40) >= torch.tensor([[0], [1]])).long()
+    tiny(ids, attention_mask=mask, **{cache_argument(tiny): past})
+    with pytest.raises(kvc.InputError, match="not at position 0"):
+        kvc.from_transformers(tiny, past, ids, mask, row=1)
+    output = plain(tiny, num_beams=3, return_dict_in_generate=True)
+    with pytest.raises(kvc.InputError, match="beam search"):
+        kvc.from_transformers(tiny, output[cache_argument(tiny)], output.sequences, row=0)
+
+
+def test_hidden_states_cover_the_whole_prompt(tiny, store):
+    output = kvc.generate(tiny, IDS, store=store, output_hidden_states=True, return_dict_in_generate=True, **GREEDY)
+    assert output.hidden_states[0][0].shape[1] == 40
+
+
+def test_without_a_store_a_window_stays_bounded_while_decoding():
+    model = models.build("mistral", sliding_window=8)
+    output = kvc.generate(model, IDS, max_new_tokens=30, eos_token_id=None, return_dict_in_generate=True)
+    assert output[cache_argument(model)].layers[0].keys.shape[2] == 7
+
+
+def test_a_cache_object_that_does_not_fit_is_refused(tiny):
+    misplaced = transformers.StaticCache(tiny.config, 64)
+    misplaced.early_initialization(1, 2, 16, torch.float32, torch.device("meta"))
+    for into, message in (
+        (transformers.DynamicCache(), "has 0 layers"),
+        (transformers.StaticCache(tiny.config, 30), "do not fit"),
+        (kvc.inject(tiny, kvc.extract(tiny, IDS), IDS), "not empty"),
+        (misplaced, "layer 0 .* on meta, but the model needs .* on cpu"),
+    ):
+        with pytest.raises(kvc.InputError, match=message):
+            kvc.inject(tiny, kvc.extract(tiny, IDS), IDS, into=into)
+
+
+def test_a_bidirectional_model_is_refused():
+    with pytest.raises(kvc.UnsupportedError, match="attends to later tokens"):
+        kvc.extract(models.build("gemma3_text", head_dim=16, use_bidirectional_attention=True), IDS)
+
+
 def lora(seed, **options):
     torch.manual_seed(seed)
     return peft.LoraConfig(
@@ -166,6 +219,22 @@ def test_one_weight_changed_in_memory_is_a_miss(tiny_folder, store):
         with torch.no_grad():
             model.model.layers[0].self_attn.v_proj.weight[2, 7] += 0.5  # between the samples
         assert [restored(model, store) for _ in range(2)] == [0, 39]
+
+
+def test_a_replaced_weight_is_a_miss(tiny_folder, store):
+    model = models.load(tiny_folder)
+    assert restored(model, store) == 0
+    weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+    weights["model.layers.0.self_attn.v_proj.weight"].data[2, 7] += 0.5
+    model.load_state_dict(weights, assign=True)
+    assert restored(model, store) == 0
+
+
+def test_a_coarser_cache_never_passes_for_an_exact_one(tiny, store):
+    coarse = kvc.extract(tiny, IDS, dtype=torch.float8_e4m3fn)
+    kvc.generate(tiny, IDS, coarse, store=store, **GREEDY)
+    assert restored(tiny, store) == 0
+    assert kvc.from_transformers(tiny, kvc.inject(tiny, coarse, IDS), IDS).layout.lossy
 
 
 def test_a_cache_known_only_by_shape_never_enters_the_store(tiny, store):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import pytest
 import xxhash
 from support import servers
@@ -14,6 +15,7 @@ from support.stores import LOSSY, NAMESPACE, cache_for, contents, overwrite, sto
 
 import kvcompress as kvc
 from kvcompress.codecs.frame_header import Representation, pack_frame
+from kvcompress.codecs.transform.profile_home import keep_profile
 from kvcompress.storage.entries import open_entry, pack_entry
 from kvcompress.storage.registry import open_url
 
@@ -111,8 +113,44 @@ def test_a_damaged_profile_in_the_store_is_replaced_by_the_next_writer(url_of, p
         overwrite(url, NAMESPACE.pinned_key("profile", profile.id, 0), b"junk")
         with kvc.Store(url) as reader:
             assert reader.get(NAMESPACE, tokens(50)).tokens == 0
+            stored(reader, cache_for(tokens(50, 2)))
             stored(writer, cache_for(tokens(50, 1)))
             assert reader.get(NAMESPACE, tokens(50)).tokens == 50
+
+
+def test_a_damaged_local_profile_gives_way_to_the_stores(url_of, profile, home):
+    url, path = url_of("disk", codec=LOSSY), keep_profile(profile)
+    with kvc.Store(url) as store:
+        store.put(cache_for(tokens(50)))
+    path.write_bytes(flipped(path.read_bytes(), 20_000))
+    with kvc.Store(url) as store:
+        assert store.get(NAMESPACE, tokens(50)).tokens == 50
+
+
+def test_a_stuck_lock_is_waited_for_once(tmp_path, monkeypatch):
+    waits, acquire = [], filelock.FileLock.acquire
+    with kvc.Store(["memory://", tmp_path], timeout=0.05) as store:
+        exercise(store, [0])
+        store.flush()
+        with filelock.FileLock(tmp_path / "kvcompress" / "lock"), monkeypatch.context() as patch:
+            patch.setattr(
+                filelock.FileLock,
+                "acquire",
+                lambda lock, wait, **rest: waits.append(wait) or acquire(lock, wait, **rest),
+            )
+            wait_until(lambda: exercise(store, [len(waits) + 1]) or len(waits) >= 3)
+            store.flush()
+    assert waits[0] == 0.5 and max(waits[1:]) < 0.05
+
+
+def test_what_cannot_be_kept_is_logged_and_not_counted_as_written(caplog):
+    with kvc.Store("memory://?size=1kB") as store:
+        stored(store, cache_for(tokens(300)))
+        assert store.stats().tiers[0].bytes_written == 0 and "does not fit its size" in caplog.text
+    bare = [kvc.Layer(layer.tensors, window=100) for layer in cache_for(tokens(300)).select(start=201).layers.values()]
+    with kvc.Store("memory://") as store:
+        stored(store, kvc.KVCache(bare, tokens(300), model=NAMESPACE.model))
+        assert store.stats().failed_writes == 1 and "sliding-window layer must hold" in caplog.text
 
 
 def exercise(store, seeds):

@@ -44,6 +44,7 @@ def test_a_writer_that_names_no_size_keeps_the_last_one_given(kind, url_of):
 def test_a_disk_tier_is_private_unless_shared(tmp_path):
     for name, option, allowed in (("own", "", 0o700), ("team", "?shared=true", 0o770)):
         open_url(f"{tmp_path / name}{option}").tier.put([("key", b"x")])
+        open_url(tmp_path / name).tier.repair()
         modes = {stat.S_IMODE(path.stat().st_mode) & 0o777 for path in (tmp_path / name, *(tmp_path / name).rglob("*"))}
         assert modes == {allowed, allowed & 0o666}
 
@@ -56,7 +57,7 @@ def test_files_count_toward_the_bound_even_if_the_index_is_lost(damage, tmp_path
     url = f"{tmp_path}?size=550kB"
     open_url(url).tier.put([(f"old{number}", VALUE) for number in range(5)])
     damage(tmp_path / "kvcompress" / "index.sqlite")
-    tier = open_url(url).tier
+    tier = open_url(tmp_path).tier
     assert tier.put([("new0", VALUE), ("new1", VALUE)]) == 2
     assert len(held(tier)) == 5 and bytes_under(tmp_path) <= 550_000
 
@@ -177,6 +178,12 @@ def test_a_mistyped_url_is_an_error_at_once(url, message):
         "reddis://:hunter2@localhost",
         "redis://localhost?password=hunter2&password=hunter2",
         "redis://localhost?pasword=hunter2",
+        "redis:///:hunter2@localhost:1/0",
+        "redis://localhost:1/0&password=hunter2",
+        "redis://localhost&password=hunter2",
+        "redis://localhost?size=1GB?password=hunter2",
+        "redis://localhost?password=a&hunter2=x",
+        "unix:///x.sock&password=hunter2",
         "redis://localhost?password=x&hunter2",
     ],
 )

@@ -11,10 +11,11 @@ from kvcompress.connectors.transformers.forward import Model, new_cache
 from kvcompress.connectors.transformers.layers import KeepingWindowLayer, fill_layer, read_layer
 from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.core.cache import KVCache, Layer, layer_like
-from kvcompress.core.dtypes import torch_dtype
+from kvcompress.core.dtypes import FLOAT_TYPES, torch_dtype
 from kvcompress.core.errors import MismatchError
+from kvcompress.core.layout import Layout
 
-# Set on a cache object that was filled with lossy values, so that what is computed on top of them stays marked.
+# Set on a cache object that was filled with lossy or rounded values, so that what is computed on top stays marked.
 LOSSY_MARK = "kvcompress_lossy"
 
 
@@ -26,6 +27,27 @@ def keeping_cache(model: Model) -> DynamicCache:
         for layer in past.layers
     ]
     return past
+
+
+def resume_sliding(past: Cache) -> None:
+    """Turns the layers of a `keeping_cache` into ordinary ones, which drop what leaves the window."""
+    for index, layer in enumerate(past.layers):
+        if isinstance(layer, KeepingWindowLayer):
+            past.layers[index] = DynamicSlidingWindowLayer(layer.sliding_window)
+            fill_layer(past.layers[index], *read_layer(layer, index), layer.get_seq_length())
+
+
+def is_narrower(layout: Layout, other: Layout) -> bool:
+    """Whether a cache's values have been rounded more than `other`'s dtypes would round them."""
+    pairs = (
+        pair
+        for i, layer in layout.layers.items()
+        if i in other.layers
+        for pair in zip(layer.tensors, other.layers[i].tensors, strict=False)
+    )
+    return any(
+        FLOAT_TYPES[ours.dtype].mantissa_bits < FLOAT_TYPES[theirs.dtype].mantissa_bits for ours, theirs in pairs
+    )
 
 
 def read_layers(model: Model, past: Any, row: int = 0, tokens: int | None = None) -> dict[int, Layer]:
@@ -51,7 +73,7 @@ def to_transformers(model: Model, rows: Sequence[KVCache], into: Cache | None = 
     """
     past, (shape, devices, _) = new_cache(model) if into is None else into, placement_of(model)
     length = max(length, *(row.tokens for row in rows))
-    setattr(past, LOSSY_MARK, any(row.layout.lossy for row in rows))
+    setattr(past, LOSSY_MARK, any(row.layout.lossy or is_narrower(row.layout, shape) for row in rows))
     for index, device in devices.items() if length else ():
         expected = shape.layers[index]
         for row in rows:
@@ -78,7 +100,8 @@ def _require_enough(cache: KVCache, index: int, window: int | None, has_tensors:
     held, needed = cache.layout.layers[index], min(cache.tokens, window - 1 if window else cache.tokens)
     if has_tensors and held.tokens < needed:
         raise MismatchError(
-            f"layer {index} holds {held.tokens} tokens, but position {cache.tokens} needs the last {needed}"
+            f"layer {index} holds {held.tokens} tokens, but position {cache.tokens} needs the last {needed}; "
+            "the prompt must go on past such a cache"
         )
     if has_state and not held.states:
         raise MismatchError(

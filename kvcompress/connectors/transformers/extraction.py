@@ -17,6 +17,7 @@ from kvcompress.storage.matching import first_needed
 
 # Activations and masks grow with the piece, so this bounds what prefill needs beside the cache.
 PIECE_TOKENS = 2048
+_POSITION_TOLERANCE = 0.03  # a few times the rounding of bf16
 
 
 def extract(
@@ -73,7 +74,9 @@ def from_transformers(
     """A view of one sequence of the cache object that `model` filled.
 
     `token_ids` may have one id more than the cache has tokens, as the output of `generate` does. For a batch, give
-    the `[batch, tokens]` ids, the `row` to take and, if it was padded on the left, the prompts' `attention_mask`.
+    the `[batch, tokens]` ids, the `row` to take and, if it was padded on the left, the prompts' `attention_mask`;
+    positions must then have been counted from each row's first real token, as `generate` does. The rows of a beam
+    search's cache are not those of its output.
     """
     if not hasattr(past, "layers"):
         raise InputError(f"expected a Transformers cache object, not a {type(past).__name__}")
@@ -81,6 +84,10 @@ def from_transformers(
     if (row is None and rows != 1) or not 0 <= (row or 0) < rows:
         raise InputError(f"the cache holds {rows} sequences; say which with row=")
     given = torch.as_tensor(token_ids) if rows > 1 else None
+    if given is not None and given.ndim == 2 and len(given) != rows:
+        raise InputError(
+            f"the cache holds {rows} sequences and the ids {len(given)}; a beam search's cache cannot be taken"
+        )
     ids, length = as_token_ids(token_ids if given is None or given.ndim < 2 else given[row]), int(past.get_seq_length())
     if len(ids) - length not in (0, 1):
         raise InputError(f"there are {len(ids)} token ids, but the cache holds {length} tokens")
@@ -88,7 +95,20 @@ def from_transformers(
     ids = ids[padding:length]
     check_prompt(model, ids)
     layers = read_layers(model, past, row or 0, len(ids))
-    return KVCache(layers, ids, model=identify(model), lossy=getattr(past, LOSSY_MARK, False))
+    cache = KVCache(layers, ids, model=identify(model), lossy=getattr(past, LOSSY_MARK, False))
+    if padding and not cache.layout.lossy:
+        _check_positions(model, cache, ids)
+    return cache
+
+
+def _check_positions(model: Model, cache: KVCache, ids: torch.Tensor) -> None:
+    """A plain forward pass counts padding as positions, and then a row's keys are not those of its own tokens."""
+    whole = [index for index, layer in cache.layout.layers.items() if layer.tensors and layer.tokens == cache.tokens]
+    for index in whole[:1]:
+        for name, expected in extract(model, ids[:1]).layers[index].tensors.items():
+            found = cache.layers[index].tensors[name][:, :1].float()
+            if (found - expected).norm() > _POSITION_TOLERANCE * expected.float().norm():
+                raise InputError("the row's first token is not at position 0; prefill with position_ids from the mask")
 
 
 def left_padding(attention_mask: torch.Tensor) -> list[int]:

@@ -43,6 +43,12 @@ def text_config(model: Model) -> Any:
 def new_cache(model: Model) -> DynamicCache:
     if model.config.is_encoder_decoder:
         raise UnsupportedError("encoder-decoder models are not supported: their cache depends on the encoder's input")
+    config = text_config(model)
+    if getattr(config, "is_causal", True) is False or getattr(config, "use_bidirectional_attention", None) in (
+        True,
+        "all",
+    ):
+        raise UnsupportedError("the model attends to later tokens too, so a prefix's cache depends on what follows it")
     if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
         raise UnsupportedError(f"{type(model).__name__} has a cache class of its own, whose contents are unknown to us")
     return DynamicCache(config=model.config)
@@ -58,9 +64,17 @@ def forward(model: Model, ids: torch.Tensor, past: Cache, last: int = 1, **input
     return logits[:, -last:].float()
 
 
+def forget_last_image(model: Model) -> None:
+    """Multimodal models keep a shift of positions from their last prompt, and apply it on top of any cache."""
+    for module in model.modules():
+        if vars(module).get("rope_deltas") is not None:
+            module.rope_deltas = None
+
+
 @contextmanager
 def evaluating(model: Model) -> Iterator[None]:
-    """Turns dropout off, and puts each module's mode back afterwards."""
+    """Readies the model for a text of ours: dropout is off, until each module's mode is put back afterwards."""
+    forget_last_image(model)
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False

@@ -9,7 +9,13 @@ import torch
 from transformers import Cache, StaticCache
 from transformers.generation.streamers import BaseStreamer
 
-from kvcompress.connectors.transformers.caches import keeping_cache, read_layers, to_transformers
+from kvcompress.connectors.transformers.caches import (
+    is_narrower,
+    keeping_cache,
+    read_layers,
+    resume_sliding,
+    to_transformers,
+)
 from kvcompress.connectors.transformers.extraction import prefill
 from kvcompress.connectors.transformers.forward import Model, cache_argument, check_prompt, evaluating, is_reusable
 from kvcompress.connectors.transformers.injection import usable_prefix
@@ -97,6 +103,8 @@ def generate_counting(
         past = to_transformers(model, repeated, into, request.ids.shape[1] - 1)
         del repeated
     del caches
+    if not stored:
+        resume_sliding(past)
 
     if request.setting("do_sample") and placement.ranks.size > 1:  # every rank must draw the same tokens
         torch.manual_seed(placement.ranks.numbers([int(torch.randint(2**62, ()))])[0][0])
@@ -114,8 +122,9 @@ def _compute_prompt(
 ) -> tuple[Cache, _Row]:
     prefix, saveable = KVCache([]), True
     if explicit is not None:
-        # Values that are known only by their shape must not enter the store under this model's name.
-        prefix, saveable = usable_prefix(model, explicit, prompt), explicit.layout.model is not None
+        prefix = usable_prefix(model, explicit, prompt)
+        # Values that are known only by their shape, or were rounded further, must not pass for the store's own.
+        saveable = explicit.layout.model is not None and not (stored and is_narrower(explicit.layout, stored.part))
     if (
         stored
         and prefix.tokens < len(prompt) - 1

@@ -12,8 +12,8 @@ import torch
 import xxhash
 from huggingface_hub import constants
 
-from kvcompress.connectors.transformers.adapters import split_adapters
-from kvcompress.connectors.transformers.forward import Model, text_config
+from kvcompress.connectors.transformers.adapters import Weights, split_adapters
+from kvcompress.connectors.transformers.forward import Model, text_config, unwrapped
 from kvcompress.connectors.transformers.ranks import Ranks, ranks_of
 from kvcompress.core.errors import FormatError, UnsupportedError, UsageError
 from kvcompress.core.identity import Sample, checkpoint_samples, model_digest, sample_of, sample_places
@@ -21,6 +21,7 @@ from kvcompress.core.layout import ModelId
 from kvcompress.core.tensors import bytes_of
 
 _given: weakref.WeakKeyDictionary[Model, str] = weakref.WeakKeyDictionary()
+_first_seen: weakref.WeakKeyDictionary[Model, Mapping[str, weakref.ref[Any]]] = weakref.WeakKeyDictionary()
 # By a weight's `id`: the version that was hashed, and its hash.
 _hashes: dict[int, tuple[int, int]] = {}
 
@@ -37,16 +38,37 @@ def identify(model: Model) -> ModelId:
     name, ranks = model.name_or_path or type(model).__name__, ranks_of(model)
     weights, adapters, settings = split_adapters(model)
     if model in _given:
-        digest, changed = _given[model], adapters
+        digest, edited = _given[model], {}
     else:
-        digest = _sampled_digest(model, weights, ranks)
-        # Torch counts in-place changes, so weights that were edited or trained can be hashed in full.
-        changed = adapters | {key: weight for key, weight in weights.items() if _version(weight)}
-    if not changed and not settings:
+        digest, edited = _sampled_digest(model, weights, ranks), _edited(unwrapped(model), weights, ranks)
+    if not edited and not adapters:
         return ModelId(name, digest)
-    hashes = ranks.numbers([_full_hash(weight, fresh=key in adapters) for key, weight in sorted(changed.items())])
-    described = json.dumps([digest, sorted(changed), hashes, settings], default=str)
+    # Adapters are small, and are swapped in ways that torch does not count, so they are hashed every time.
+    hashes = {key: _full_hash(weight) for key, weight in adapters.items()} | _remembered_hashes(edited, ranks)
+    described = json.dumps([digest, hashes, settings], sort_keys=True, default=str)
     return ModelId(name, hashlib.sha256(described.encode()).hexdigest()[:32])
+
+
+def _edited(model: Model, weights: Weights, ranks: Ranks) -> Weights:
+    """The parameters that any rank has changed in place, which torch counts, or replaced since we first saw them.
+
+    Buffers are left out: loading itself may write to them in place.
+    """
+    parameters = {key: w for key, w in weights.items() if isinstance(w, torch.nn.Parameter) and not w.is_meta}
+    first = _first_seen.setdefault(model, {key: weakref.ref(weight) for key, weight in parameters.items()})
+    ours = [bool(_version(w)) or (key in first and first[key]() is not w) for key, w in parameters.items()]
+    flags = zip(*ranks.numbers(ours), strict=True)
+    return {key: weight for (key, weight), on_ranks in zip(parameters.items(), flags, strict=True) if any(on_ranks)}
+
+
+def _remembered_hashes(weights: Weights, ranks: Ranks) -> dict[str, int]:
+    stale = ranks.numbers([_hashes.get(id(w), (-1,))[0] != _version(w) for w in weights.values()])
+    for weight, on_ranks in zip(weights.values(), zip(*stale, strict=True), strict=True):
+        if id(weight) not in _hashes:
+            weakref.finalize(weight, _hashes.pop, id(weight), None)
+        if any(on_ranks):
+            _hashes[id(weight)] = _version(weight), _full_hash(weight)
+    return {key: _hashes[id(weight)][1] for key, weight in weights.items()}
 
 
 def _sampled_digest(model: Model, weights: Mapping[str, torch.Tensor], ranks: Ranks) -> str:
@@ -105,19 +127,13 @@ def _local(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _version(weight: torch.Tensor) -> int:
-    """Buffers are left out: loading itself may write to them in place."""
-    counted = isinstance(weight, torch.nn.Parameter) and not weight.is_meta and not weight.is_inference()
-    return int(weight._version) if counted else 0
+    return 0 if weight.is_inference() else int(weight._version)
 
 
-def _full_hash(weight: torch.Tensor, fresh: bool) -> int:
-    """`fresh` is for adapters, which are small, and are swapped in ways that torch does not count."""
-    known = _hashes.get(id(weight))
-    if known is None:
-        weakref.finalize(weight, _hashes.pop, id(weight), None)
-    if fresh or known is None or known[0] != _version(weight):
-        known = _hashes[id(weight)] = _version(weight), xxhash.xxh3_64_intdigest(bytes_of(_local(weight))) >> 1
-    return known[1]
+def _full_hash(weight: torch.Tensor) -> int:
+    """Of the whole weight, however it is divided among ranks."""
+    values: Any = weight.detach()
+    return xxhash.xxh3_64_intdigest(bytes_of(values.full_tensor() if hasattr(values, "full_tensor") else values))
 
 
 def _checkpoint_folders(name: str) -> Iterator[Path]:

@@ -6,8 +6,9 @@ import torch
 from transformers import Cache
 
 from kvcompress.connectors.transformers.caches import to_transformers
-from kvcompress.connectors.transformers.forward import Model, check_prompt
+from kvcompress.connectors.transformers.forward import Model, check_prompt, forget_last_image
 from kvcompress.connectors.transformers.identity import identify
+from kvcompress.connectors.transformers.layers import read_layer
 from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.core.cache import KVCache, TokenIds, as_token_ids
 from kvcompress.core.errors import InputError, MismatchError
@@ -23,9 +24,11 @@ def inject(model: Model, cache: KVCache, prompt_ids: TokenIds, *, into: Cache | 
     left to compute.
     """
     ids = as_token_ids(prompt_ids)
-    for layer in [] if into is None else into.layers:
-        _check_room(layer, len(ids))
-    return to_transformers(model, [usable_prefix(model, cache, ids)], into)
+    prefix = usable_prefix(model, cache, ids)
+    if into is not None:
+        _check_target(model, into, len(ids))
+    forget_last_image(model)
+    return to_transformers(model, [prefix], into)
 
 
 def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor) -> KVCache:
@@ -44,11 +47,24 @@ def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor) -> KVCache:
     return cache.select(end=min(cache.tokens, len(ids) - 1))
 
 
-def _check_room(layer: Any, tokens: int) -> None:
-    if getattr(layer, "keys", None) is not None and int(layer.get_seq_length()):
-        raise InputError("the cache object to fill is not empty")
-    if tokens > getattr(layer, "max_cache_len", tokens) and not layer.is_sliding:
-        raise InputError(f"the prompt's {tokens} tokens do not fit a static cache of {layer.max_cache_len}")
+def _check_target(model: Model, into: Any, tokens: int) -> None:
+    shape, devices, _ = placement_of(model)
+    if len(into.layers) <= max(devices):
+        raise InputError(f"the cache object to fill has {len(into.layers)} layers; make it with this model's config")
+    for index, device in devices.items():
+        layer, expected = into.layers[index], shape.layers[index]
+        allocated = [tensor for name in ("keys", "values") if (tensor := getattr(layer, name, None)) is not None]
+        for part, held in zip(expected.tensors, allocated, strict=False):
+            found = f"{held.dtype} {[*held.shape[:2], held.shape[-1]]} on {held.device}"
+            if found != (wanted := f"torch.{part.dtype} {[1, expected.heads, part.width]} on {device}"):
+                raise InputError(
+                    f"layer {index} of the cache object was allocated as {found}, but the model needs {wanted}; "
+                    "give one that is not yet allocated"
+                )
+        if any(tensor.shape[2] for tensor in read_layer(layer, index)[0].values()):
+            raise InputError("the cache object to fill is not empty")
+        if tokens > getattr(layer, "max_cache_len", tokens) and not layer.is_sliding:
+            raise InputError(f"the prompt's {tokens} tokens do not fit a static cache of {layer.max_cache_len}")
 
 
 def _check_model(model: Model, cache: KVCache) -> None:

@@ -40,6 +40,8 @@ def obstacles(model: Model, options: dict[str, Any]) -> list[str]:
 
     unknown = {name: value for name, value in options.items() if name not in known and value is not None}
     names = [name for name, value in unknown.items() if not is_plain_text(name, value)]
+    # These are asked for every token of the prompt.
+    names += [name for name in ("output_hidden_states", "output_attentions") if options.get(name)]
     for given in (model.generation_config, options.get("generation_config") or model.generation_config):
         config = copy.copy(given)
         vars(config).update((name, value) for name, value in options.items() if name in vars(given))

@@ -36,10 +36,10 @@ class ModelStore:
     """Under tensor parallelism every method is collective, and each rank has a `Store` of its own on the same URLs."""
 
     def __init__(self, model: Model, store: Store, dtype: torch.dtype | None, salt: str | None) -> None:
-        self._store, self._part = store, _own_part(model, dtype)
+        self._store, self.part = store, _own_part(model, dtype)
         _, devices, self._ranks = placement_of(model)
         self._device = devices[min(devices)] if len(set(devices.values())) == 1 else torch.device("cpu")
-        self._namespace = Namespace.of(self._part, salt=salt)
+        self._namespace = Namespace.of(self.part, salt=salt)
         store.prepare(self._namespace)
 
     def load(self, ids: torch.Tensor, limit: int) -> KVCache:
@@ -53,11 +53,11 @@ class ModelStore:
             if len(set(lengths)) == 1:
                 return KVCache.of(replace(cache.layout, lossy=any(marks)), cache.layers, cache.token_ids)
             if cache.tokens > (shortest := min(lengths)):
-                can_cut = not any(layer.window or layer.states for layer in self._part.layers.values())
+                can_cut = not any(layer.window or layer.states for layer in self.part.layers.values())
                 cache = cache.select(end=shortest) if can_cut else self._get(ids, shortest)
 
     def _get(self, ids: torch.Tensor, limit: int) -> KVCache:
-        return self._store.get(self._namespace, ids, limit=limit, part=self._part, device=self._device)
+        return self._store.get(self._namespace, ids, limit=limit, part=self.part, device=self._device)
 
     def save(self, part: KVCache, ids: torch.Tensor) -> None:
         """`part` is this rank's heads of some positions of `ids`. Ranks take turns to encode stretches of them."""

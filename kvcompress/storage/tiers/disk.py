@@ -7,6 +7,7 @@ before forgetting it, so a writer that is killed leaves nothing uncounted.
 import errno
 import os
 import sqlite3
+import stat
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -37,9 +38,14 @@ class DiskTier(Tier):
         if not next(path for path in (self._root, *self._root.parents) if os.path.exists(path)).is_dir():  # noqa: PTH110
             raise url.error("a file stands where its folder should be")
         self._capacity, self._timeout = url.take("size", parse_size), timeout
-        self._file_mode, self._folder_mode = (0o660, 0o2770) if url.take("shared", parse_flag) else (0o600, 0o700)
         self._folder = self._root / "kvcompress"
         self._index, self._incoming = self._folder / "index.sqlite", self._folder / "incoming"
+        self._bound = self._folder / "size"  # a copy that outlives a damaged index
+        shared = url.take("shared", parse_flag)
+        if shared is None:  # as the folder already is
+            shared = os.access(self._folder, os.F_OK) and bool(self._folder.stat().st_mode & stat.S_IWGRP)
+        self._file_mode, self._folder_mode = (0o660, 0o2770) if shared else (0o600, 0o700)
+        self._lock_is_stuck = False
 
     def _path(self, key: str) -> str:
         return f"{self._folder}/{zlib.crc32(key.encode()) & 255:02x}/{key}"
@@ -60,9 +66,9 @@ class DiskTier(Tier):
             except FileNotFoundError:
                 return None
             except OSError as error:
-                if error.errno != errno.EIO:
+                if error.errno not in (errno.EIO, errno.EACCES):
                     raise
-                return b""  # a bad sector damages one entry, not the tier
+                return b""  # a bad sector or a wrong owner spoils one entry, not the tier
 
         return [read(key) for key in keys]
 
@@ -70,6 +76,9 @@ class DiskTier(Tier):
         def store(index: DiskIndex) -> int:
             if self._capacity:
                 index.set_capacity(self._capacity)
+                if self._remembered_bound() != self._capacity:
+                    self._create(self._incoming, _bound_record(self._capacity))
+                    self._incoming.replace(self._bound)
             _, pinned, capacity = index.totals()
             admitted = admissible(writes, capacity - pinned)
             values = {key: value for key, value in admitted if value is not None}
@@ -113,17 +122,20 @@ class DiskTier(Tier):
 
     def repair(self) -> None:
         def rebuild(index: DiskIndex) -> None:
-            uses, (_, _, capacity) = index.last_uses(), index.totals()
+            uses = index.last_uses()
             index.close()
-            self._rebuild(uses, capacity)
+            self._rebuild(uses)
 
         if self._folder.exists():
             self._in_turn(rebuild, self._timeout * _TIMEOUTS_PER_TURN)
 
     def _in_turn(self, work: Callable[[DiskIndex], Result], wait: float) -> Result:
         """The index is opened for each turn, since another process may have replaced it."""
+        # Readers may be waiting for these writes, so a lock that has once stayed shut is only tried.
+        wait = min(wait, self._timeout / 20) if self._lock_is_stuck else wait
         try:
             with filelock.FileLock(self._folder / "lock", mode=self._file_mode).acquire(wait, poll_interval=0.002):
+                self._lock_is_stuck = False
                 self._incoming.unlink(missing_ok=True)
                 if self._index.exists():
                     try:
@@ -133,20 +145,28 @@ class DiskTier(Tier):
                         if not is_damage(error):
                             raise
                         log.warning("The index of %s is damaged, and is being made again from the files.", self._root)
-                self._rebuild({}, _DEFAULT_SIZE)
+                self._rebuild({})
                 with closing(DiskIndex(self._index)) as index:
                     return work(index)
         except filelock.Timeout:
-            raise OSError(errno.EBUSY, f"another process has held its lock for over {wait:g} s") from None
+            self._lock_is_stuck |= wait >= self._timeout
+            raise OSError(errno.EBUSY, "another process is holding its lock") from None
         except sqlite3.Error as error:
             raise OSError(f"its index cannot be written: {error}") from None
 
-    def _rebuild(self, uses: dict[str, float], least_capacity: int) -> None:
+    def _remembered_bound(self) -> int | None:
+        with suppress(OSError, ValueError):
+            record = self._bound.read_bytes()
+            if record == _bound_record(capacity := int(record.partition(b" ")[0])):
+                return capacity
+        return None
+
+    def _rebuild(self, uses: dict[str, float]) -> None:
         for name in (f"{self._index.name}-journal", self._index.name):
             (self._folder / name).unlink(missing_ok=True)
         self._create(self._index, b"")
         with closing(DiskIndex(self._index)) as index:
-            index.create(self._files(uses), self._capacity or least_capacity)
+            index.create(self._files(uses), self._capacity or self._remembered_bound(), _DEFAULT_SIZE)
 
     def _files(self, uses: dict[str, float]) -> Iterator[Item]:
         for number in range(256):
@@ -178,14 +198,25 @@ class DiskTier(Tier):
     def _create(self, path: Path, data: bytes) -> None:
         # Not synced: after a power cut, an entry's checksum makes it a miss.
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, self._file_mode)) as file:
-            path.chmod(self._file_mode)  # whatever the umask
+            self._hand_over(path, self._file_mode)
             file.write(data)
 
     def _make_folder(self, folder: Path) -> None:
         if not folder.exists():
             folder.mkdir(self._folder_mode, parents=True, exist_ok=True)
-            folder.chmod(self._folder_mode)
+            self._hand_over(folder, self._folder_mode)
+
+    def _hand_over(self, path: Path, mode: int) -> None:
+        """Whatever the umask; and what root makes, as under sudo, belongs to the folder's owner."""
+        if getattr(os, "geteuid", lambda: None)() == 0 and path.is_relative_to(self._folder) and path != self._folder:
+            owner = self._folder.stat()
+            os.chown(path, owner.st_uid, owner.st_gid)
+        path.chmod(mode)
 
     def _unlink(self, keys: Sequence[str]) -> None:
         for key in keys:
             Path(self._path(key)).unlink(missing_ok=True)
+
+
+def _bound_record(capacity: int) -> bytes:
+    return b"%d %08x\n" % (capacity, zlib.crc32(b"%d" % capacity))

@@ -20,6 +20,7 @@ CREATE TRIGGER removed AFTER DELETE ON entries BEGIN
 END;
 """
 _TICKS_PER_SECOND = 10**6
+_OTHER_FILES_BYTES = 64
 
 
 class DamagedIndex(sqlite3.DatabaseError):
@@ -38,21 +39,21 @@ class DiskIndex:
             self._db.close()
             raise
 
-    def create(self, items: Iterable[Item], least_capacity: int) -> None:
+    def create(self, items: Iterable[Item], capacity: int | None, default_capacity: int) -> None:
         self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {_SCHEMA} INSERT INTO totals VALUES (0, 0, 0);")
         rows = ((key, size, None if is_pinned(key) else int(used * _TICKS_PER_SECOND)) for key, size, used in items)
         self._db.executemany("INSERT INTO entries VALUES (?, ?, ?)", sorted(rows))
-        # The former bound is lost with the index, but it held at least what is here.
-        self._db.execute("UPDATE totals SET capacity = max(total, ?)", (least_capacity,))
+        # A bound that is not known held at least what is here.
+        self._db.execute("UPDATE totals SET capacity = coalesce(?, max(total, ?))", (capacity, default_capacity))
         self.commit()
 
     def totals(self) -> tuple[int, int, int]:
-        """Bytes in all, bytes pinned, and the bound. The index's own file counts as pinned."""
+        """Bytes in all, bytes pinned, and the bound. The tier's own files count as pinned."""
         row = self._db.execute("SELECT total, pinned, capacity FROM totals").fetchone()
         if row is None or not all(isinstance(number, int) for number in row) or not 0 <= row[1] <= row[0]:
             raise DamagedIndex
         pages, free, page = (self._one(f"PRAGMA {name}") for name in ("page_count", "freelist_count", "page_size"))
-        own = (pages - free) * page
+        own = (pages - free) * page + _OTHER_FILES_BYTES
         return row[0] + own, row[1] + own, row[2]
 
     def set_capacity(self, capacity: int) -> None:

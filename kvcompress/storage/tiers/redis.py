@@ -20,6 +20,7 @@ from kvcompress.storage.tiers.redis_client import client_factory
 from kvcompress.storage.urls import TierUrl
 
 _LEDGER = (files(__package__) / "redis_ledger.lua").read_text()
+_SIZES = "local r = {} for i, key in ipairs(KEYS) do r[i] = tonumber(redis.pcall('STRLEN', key)) or 0 end return r"
 _LEDGER_KEYS = ("order", "sizes", "expiries", "doomed", "leases", "totals")
 _MICROSECONDS = 10**6
 _SCAN_BATCH = 2000
@@ -34,11 +35,19 @@ class RedisTier(Tier):
         self._prefix = f"{url.take('prefix', _parse_prefix) or 'kvcompress'}:kv:"
         # The braces put these in one slot, and keep them apart from any value's key.
         self._ledger_keys = [f"{self._prefix}{{{self._prefix}}}{name}" for name in _LEDGER_KEYS]
+        self._clustered = url.scheme.endswith("+cluster")
         self._client: Any = None
         self._connecting = threading.Lock()
 
     def sizes(self, keys: Sequence[str]) -> list[int | None]:
-        return [size or None for size in self._read("STRLEN", keys)]
+        if self._clustered or not keys:
+            return [size or None for size in self._read("STRLEN", keys)]
+        # A lookup asks for a thousand keys, and a command for each costs several times more.
+        with self._session() as client:
+            pipeline = client.pipeline(transaction=False)
+            for batch in _batches(self._prefix + key for key in keys):
+                pipeline.eval(_SIZES, len(batch), *batch)
+            return [size or None for sizes in pipeline.execute() for size in sizes]
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         return self._read("GET", keys)
