@@ -91,11 +91,12 @@ class Worker:
         assert not self.store.stats().failed_writes, "a background write raised"
 
 
-def work(number, seed, folder, redis_url, counts, target):
+def work(number, seed, folder, redis_url, everyones, target):
+    counts = everyones[number]
     logging.disable(logging.WARNING)
     try:
         worker = Worker(number, seed, folder, redis_url, counts)
-        while counts[0] < target:
+        while sum(each[0] for each in everyones) < target:
             worker.operate()
         worker.store.close()
         worker.report()
@@ -132,10 +133,9 @@ def disturb_redis(node, fault, seconds):
 def run(args, folder, server):
     rng, context = random.Random(args.seed), multiprocessing.get_context("fork")
     counts = [context.RawArray("q", len(COUNTS)) for _ in range(WORKERS)]  # no lock for a killed worker to hold
-    share = -(-args.operations // WORKERS)
 
     def start(number):
-        process = context.Process(target=work, args=(number, rng.random(), folder, server.url, counts[number], share))
+        process = context.Process(target=work, args=(number, rng.random(), folder, server.url, counts, args.operations))
         process.start()
         return process
 
@@ -154,6 +154,8 @@ def run(args, folder, server):
         if problems or not any(worker.is_alive() for worker in workers):
             break
         faults[fault] += 1
+        if faults.total() % 50 == 0:
+            print(f"{sum(each[0] for each in counts)} operations so far", file=sys.stderr)
         if fault == "kill":
             number = rng.randrange(WORKERS)
             workers[number].kill(), workers[number].join()

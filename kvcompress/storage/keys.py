@@ -124,6 +124,7 @@ class Chain:
         self.namespace, self.tokens = namespace, len(token_ids)
         self._ids = token_ids.astype("<u4").tobytes()
         self._owner = f"{model_tag(namespace.model.digest)}.{tenant_tag(namespace.salt)}"
+        self._stems: dict[int, str] = {}
         self._hashes = {0: namespace.root}
         for end in range(ENTRY_TOKENS, self.tokens + 1, ENTRY_TOKENS):
             self.hash_at(end)
@@ -136,7 +137,9 @@ class Chain:
 
     def key(self, end: int, representation: str, group: str) -> str:
         """`representation` is a tag. `group` is `l` and its first layer, or `s` and the layer whose state it is."""
-        return f"{self._owner}.{self.hash_at(end)[:20].hex()}.{end}.{representation}.{group}"
+        if end not in self._stems:  # a lookup asks for each position in several tiers and representations
+            self._stems[end] = f"{self._owner}.{self.hash_at(end)[:20].hex()}.{end}"
+        return f"{self._stems[end]}.{representation}.{group}"
 
     def agrees_with(self, other: "Chain", end: int) -> bool:
         return end <= min(self.tokens, other.tokens) and self.hash_at(end) == other.hash_at(end)
