@@ -1,4 +1,4 @@
-"""Lookup time against the number of entries, and Redis round trips for a long prompt. Needs redis-server.
+"""Lookup time against the number of entries, Redis round trips for a long prompt, and the cost of a mute server.
 
 PYTHONPATH=tests python benchmarks/store.py [--entries 10000 100000]
 """
@@ -80,6 +80,16 @@ def count_round_trips(name: str, url: str, nodes: int) -> None:
     print(f"{name}: {LONG_TOKENS} tokens take {reading} sends to read and {writing} to write, over {nodes} node(s)")
 
 
+def wait_on_a_mute_server(name: str, server: servers.Server | servers.Cluster) -> None:
+    node, prompt = getattr(server, "nodes", [server])[-1], tokens(PROMPT_TOKENS)
+    with kvc.Store(server.url) as store:
+        store.lookup(NAMESPACE, prompt)
+        node.pause()
+        first, second = (seconds(lambda: store.get(NAMESPACE, prompt)) for _ in range(2))
+        node.resume()
+    print(f"{name}: with a node paused, the first get takes {first:.2f} s and the next {second:.3f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--entries", type=int, nargs=2, default=[10_000, 100_000])
@@ -98,6 +108,7 @@ def main() -> None:
             try:
                 compare_lookups(name, [server.url for server in started], args.entries)
                 count_round_trips(name, f"{started[0].url}?prefix=long", 1 if name == "redis" else 3)
+                wait_on_a_mute_server(name, started[0])
             finally:
                 for server in started:
                     server.stop()

@@ -47,6 +47,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not is_first_rank():
         sys.stdout = io.StringIO()
+    elif isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
     if not sys.stderr.isatty() or not is_first_rank():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log.handlers, log.propagate = [_ToStandardError()], False

@@ -64,9 +64,23 @@ def _samples_in(files: tuple[tuple[Path, int, int], ...]) -> Mapping[str, Sample
     """Sizes and times are in the argument so that a rewritten checkpoint is read again."""
     samples: dict[str, Sample] = {}
     for path, _, _ in files:
-        with open_tensors(path, "checkpoint", "pt") as file:
-            names = file.keys()
-            samples |= {name: sample_of(file.get_tensor(name)) for name in names}
+        samples |= _read_samples(path)
+    return samples
+
+
+def _read_samples(path: Path) -> dict[str, Sample]:
+    """Plain reads: touching a mapped page would make the system read megabytes around it."""
+    samples = {}
+    with open_tensors(path, "checkpoint", "pt") as mapped, path.open("rb", buffering=0) as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start, names = file.tell(), mapped.keys()
+        for name in names:
+            tensor, data = mapped.get_tensor(name), bytearray()
+            for run in sample_places(tensor.numel()).split(_RUN_LENGTH) if tensor.numel() else ():
+                file.seek(data_start + header[name]["data_offsets"][0] + int(run[0]) * tensor.element_size())
+                data += file.read(len(run) * tensor.element_size())
+            values = torch.frombuffer(data, dtype=tensor.dtype) if data else tensor.new_empty(0)
+            samples[name] = Sample(tuple(tensor.shape), values)
     return samples
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from support.command import run, succeed
 from support.models import TEXT
 
 import kvcompress as kvc
+from kvcompress.core.layout import ModelId
 
 SQUAD = {
     "data": [
@@ -212,6 +214,12 @@ def test_a_start_token_with_the_paddings_id_is_part_of_the_prompt():
     prompt = ("--model", models.save_tiny_llama(Path("m"), pad_token_id=0), "--prompt-file", "prompt.txt")
     succeed("extract", *prompt, "-o", "dump")
     assert json.loads(succeed("generate", *prompt, "--cache", "dump", "--json"))["restored_tokens"] == len(TEXT)
+
+
+def test_output_survives_an_ascii_locale():
+    kvc.save(correlated_cache(3, model=ModelId("modèle", "0")), "a.kvc")
+    command = [sys.executable, "-m", "kvcompress", "inspect", "a.kvc"]
+    assert b"mod\\xe8le" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_a_missing_option_is_wrong_usage():

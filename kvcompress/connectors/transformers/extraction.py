@@ -15,8 +15,9 @@ from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.tensors import rounded_to
 from kvcompress.storage.matching import first_needed
 
-# Activations and masks grow with the piece, so this bounds what prefill needs beside the cache.
+# Activations grow with the piece, and its mask with the prompt too. These bound what prefill needs beside the cache.
 PIECE_TOKENS = 2048
+_MASK_ENTRIES = 2**25
 _POSITION_TOLERANCE = 0.03  # a few times the rounding of bf16
 
 
@@ -49,6 +50,7 @@ def prefill(model: Model, ids: torch.Tensor, past: Cache, done: int, piece_token
     """Computes `[tokens]` ids from `done` on. Windows keep what a store or the same prompt again would need."""
     if piece_tokens < 1:
         raise UsageError("a piece must hold at least one token")
+    piece_tokens = min(piece_tokens, max(_MASK_ENTRIES // max(len(ids), 1), 32))
     with evaluating(model):
         for start in range(done, len(ids), piece_tokens):
             forward(model, ids[None, start : start + piece_tokens], past)
