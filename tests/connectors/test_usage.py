@@ -170,6 +170,16 @@ def test_a_cache_object_that_does_not_fit_is_refused(tiny):
             kvc.inject(tiny, kvc.extract(tiny, IDS), IDS, into=into)
 
 
+def test_replies_are_not_saved_once_a_batch_passes_a_dynamic_ropes_length(store):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model, mask = (
+        models.build(max_position_embeddings=42, rope_parameters=rope),
+        torch.arange(40) >= torch.tensor([[0], [30]]),
+    )
+    output = kvc.generate(model, torch.stack([IDS, IDS]), attention_mask=mask, store=store, eos_token_id=None, **GREEDY)
+    assert store.get(kvc.namespace(model), output[1, 30:]).tokens == 10
+
+
 def test_a_bidirectional_model_is_refused():
     with pytest.raises(kvc.UnsupportedError, match="attends to later tokens"):
         kvc.extract(models.build("gemma3_text", head_dim=16, use_bidirectional_attention=True), IDS)

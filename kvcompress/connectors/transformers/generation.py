@@ -165,16 +165,18 @@ def _save_afterwards(
     """Each prompt is saved, and again with its reply, for a next turn that may tokenise the reply otherwise."""
     width, has_state = request.ids.shape[1], placement_of(model).has_state
     grown = int(past.get_seq_length()) - (width - 1)
+    if grown < 1:
+        return
     # Beams move between rows, so a row's cache is not that of the sequence returned for it.
     follows_output = (request.setting("num_beams") or 1) == 1 and grown == sequences.shape[1] - width
+    # Once any row passes a dynamic RoPE's length, the keys of all rows change.
+    follows_output &= is_reusable(model, sequences.shape[1] - 1)
     for number, (prompt, row) in enumerate(zip(request.prompts, rows, strict=True)):
-        if grown < 1:
-            return
         cache = _cache_in(model, past, number * request.copies, row.layout, grown)
         reply = request.until_end(sequences[number * request.copies, width:-1].cpu()) if follows_output else prompt[:0]
         ids = torch.cat([prompt, reply])
         for end in sorted({len(prompt), len(ids)}):
-            if is_reusable(model, end) and (not has_state or (follows_output and end == cache.tokens)):
+            if not has_state or (follows_output and end == cache.tokens):
                 _save(stored, cache.select(end=end), row, ids, dtype)
 
 
