@@ -14,7 +14,7 @@ def demo(options: ModelOptions) -> None:
 
     model, tokenizer, cache_dtype = load_model(options)
     profile = ensure_profile(model, tokenizer, quick=True)
-    codecs = ["lossless", "transform"]
+    codecs = ["lossless", "transform", "transform:small"]
     result = evaluate(model, tokenizer, [SAMPLE], codecs, profile=profile, cache_dtype=cache_dtype, max_new_tokens=20)
     show(report.answers_table(result), "", report.summary_table(result), "", report.conditions(result))
     if profile.info.calibration.quick:
