@@ -91,12 +91,18 @@ class Worker:
         assert not self.store.stats().failed_writes, "a background write raised"
 
 
+def is_done(everyones, target):
+    """A short run goes on, within reason, until every kind of hit and fault has been seen."""
+    *totals, _ = map(sum, zip(*everyones, strict=True))
+    return totals[0] >= (target if all(totals) else 5 * target)
+
+
 def work(number, seed, folder, redis_url, everyones, target):
     counts = everyones[number]
     logging.disable(logging.WARNING)
     try:
         worker = Worker(number, seed, folder, redis_url, counts)
-        while sum(each[0] for each in everyones) < target:
+        while not is_done(everyones, target):
             worker.operate()
         worker.store.close()
         worker.report()

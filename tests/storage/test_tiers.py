@@ -104,6 +104,15 @@ def test_a_cluster_spreads_values_over_its_nodes(cluster):
     assert all(node.stored_bytes() for node in cluster.nodes)
 
 
+def test_a_cluster_keeps_its_bound_when_the_ledgers_node_comes_back_empty(cluster):
+    tier = open_url(f"{cluster.url}?size=2MB", 20).tier
+    tier.put([(f"old{number}", VALUE) for number in range(20)])
+    next(node for node in cluster.nodes if node.client().keys("*totals")).wipe()
+    assert cluster.stored_bytes()
+    tier.put([(f"new{number}", VALUE) for number in range(20)])
+    assert cluster.stored_bytes() == 2_000_000
+
+
 def test_a_redis_writer_that_dies_between_steps_leaves_nothing_uncounted(server, monkeypatch):
     url = f"{server.url}?size=350kB"
     tier, dying = open_url(url).tier, open_url(url).tier

@@ -37,7 +37,7 @@ class RedisTier(Tier):
         self._ledger_keys = [f"{self._prefix}{{{self._prefix}}}{name}" for name in _LEDGER_KEYS]
         self._clustered = url.scheme.endswith("+cluster")
         self._client: Any = None
-        self._connecting = threading.Lock()
+        self._connecting, self._counting = threading.Lock(), threading.Lock()
 
     def sizes(self, keys: Sequence[str]) -> list[int | None]:
         if self._clustered or not keys:
@@ -56,6 +56,8 @@ class RedisTier(Tier):
         if any(value is not None for _, value in writes):
             room = self._ledger("room", self._capacity or 0)
             writes = admissible(writes, math.inf if room < 0 else room)
+            if room >= 0 and self._clustered:
+                self._count_survivors()
         sizes = [(key, -1 if value is None else len(value)) for key, value in writes]
         clock, evicted, doomed = self._ledger("admit", sizes, (self._ttl or 0) * _MICROSECONDS)
         victims = {key.decode() for key in doomed}
@@ -106,6 +108,16 @@ class RedisTier(Tier):
         client, self._client = self._client, None
         if client is not None:
             client.close()
+
+    def _count_survivors(self) -> None:
+        """The ledger's node may have come back empty, while the other nodes kept their values."""
+        if self._ledger("counted", False) or not self._counting.acquire(blocking=False):
+            return
+        try:
+            self.repair()
+            self._ledger("counted", True)
+        finally:
+            self._counting.release()
 
     def _stored_keys(self) -> set[str]:
         with self._session() as client:

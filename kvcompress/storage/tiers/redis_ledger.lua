@@ -61,6 +61,14 @@ function steps.room(capacity)
   return total('capacity') == 0 and -1 or math.max(0, total('capacity') - total('pinned'))
 end
 
+-- Whether `correct` has been through every value since this ledger began. `done` says that it now has.
+function steps.counted(done)
+  if done then
+    redis.call('HSET', totals, 'counted', 1)
+  end
+  return total('counted')
+end
+
 -- `writes` are {key, size}, most recent first, with a size of -1 for a key that is only used.
 -- Returns the clock, how many keys were evicted, and the keys to delete.
 function steps.admit(writes, ttl)
