@@ -191,8 +191,7 @@ class KVCache:
                 {tensor.name: layer.tensors[tensor.name][where] for tensor in wanted.tensors},
                 {state.name: layer.states[state.name] for state in wanted.states},
             )
-        positions = slice(part.start - self.layout.start, part.end - self.layout.start)
-        return KVCache.of(part, layers, None if self.token_ids is None else self.token_ids[positions])
+        return KVCache.of(part, layers, token_ids_in(self, part))
 
     @torch.no_grad()
     def write(self, block: "KVCache") -> None:
@@ -233,6 +232,12 @@ class KVCache:
             for index, layer in self.layers.items()
         }
         return KVCache.of(self.layout, layers, self.token_ids)
+
+
+def token_ids_in(source: CacheSource, part: Layout) -> torch.Tensor | None:
+    """The ids of the positions of `part`, a selection from the source's layout."""
+    first = source.layout.start
+    return None if source.token_ids is None else source.token_ids[part.start - first : part.end - first]
 
 
 def layer_like(

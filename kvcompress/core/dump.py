@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from kvcompress.core.cache import KVCache, as_token_ids, layer_like
+from kvcompress.core.cache import KVCache, as_token_ids, layer_like, token_ids_in
 from kvcompress.core.dtypes import FLOAT_TYPES
 from kvcompress.core.dump_layout import TOKEN_IDS, ShardPlace, metadata_of, read_dump_layout, tensor_name
 from kvcompress.core.errors import InputError
@@ -44,8 +44,7 @@ class Dump:
                     {t.name: file.get_tensor(tensor_name(index, t))[where].clone() for t in layer.tensors},
                     {s.name: file.get_tensor(tensor_name(index, s)).clone() for s in layer.states},
                 )
-        positions = slice(part.start - self.layout.start, part.end - self.layout.start)
-        return KVCache.of(part, layers, None if self.token_ids is None else self.token_ids[positions])
+        return KVCache.of(part, layers, token_ids_in(self, part))
 
 
 def load_dump(path: PathLike) -> KVCache:

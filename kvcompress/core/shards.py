@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from kvcompress.core.cache import CacheSource, KVCache
+from kvcompress.core.cache import CacheSource, KVCache, token_ids_in
 from kvcompress.core.errors import InputError, MismatchError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout, span
 from kvcompress.core.tensors import bytes_of
@@ -117,8 +117,7 @@ class JoinedShards:
                 )
 
     def read(self, part: Layout) -> KVCache:
-        positions = slice(part.start - self.layout.start, part.end - self.layout.start)
-        whole = KVCache.empty(part, None if self.token_ids is None else self.token_ids[positions])
+        whole = KVCache.empty(part, token_ids_in(self, part))
         written: list[tuple[str, Layout]] = []
         for name, source in self._shards.items():
             if not (shared := part.shared_with(source.layout)).layers:

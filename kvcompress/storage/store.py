@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Self
@@ -166,9 +166,7 @@ class Store:
             return Job(partial(write, cache.read(part).copy()), chain, first_end)
 
         for part in slices(cache.layout, self._queue.limit // _JOBS_PER_QUEUE) if writers else ():
-            if not self._queue.submit(part.nbytes + 4 * chain.tokens, partial(job, part), block):
-                with self._tally as stats:
-                    stats.dropped_writes += 1
+            if not self._queue_write(part.nbytes + 4 * chain.tokens, partial(job, part), block):
                 return False
         return True
 
@@ -212,9 +210,14 @@ class Store:
                 refresh(tier, formats, chain, max(new).end, new)
 
         size = sum(fetched.copy.size for fetched in batch)
-        if earlier and not self._queue.submit(size, lambda: Job(copy_up), block=False):
+        if earlier:
+            self._queue_write(size, lambda: Job(copy_up), block=False)
+
+    def _queue_write(self, size: int, make: Callable[[], Job], block: bool) -> bool:
+        if not (queued := self._queue.submit(size, make, block)):
             with self._tally as stats:
                 stats.dropped_writes += 1
+        return queued
 
     def _count(self, match: Match, requested: int) -> None:
         with self._tally as stats:
