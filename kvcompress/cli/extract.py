@@ -1,23 +1,58 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from kvcompress.cli.engines import Engine, EngineArguments, EngineName, parse_engine_arguments
 from kvcompress.cli.options import PromptFile, with_model_options
 from kvcompress.cli.paths import protect_inputs, read_nonempty_text, shard_paths
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import readable_size, show
-from kvcompress.core.files import whole_output
+from kvcompress.core.files import whole_output, whole_outputs
 from kvcompress.core.launch import launched_as
+from kvcompress.core.progress import log
 
 
 @with_model_options()
 def extract(
     options: ModelOptions,
     prompt_file: PromptFile,
-    output: Annotated[Path, Option("--output", "-o", help="The dump; under torchrun, a folder of one for each rank.")],
+    output: Annotated[Path, Option("--output", "-o", help="The dump; with several ranks, a folder of one for each.")],
+    engine: Engine = EngineName.transformers,
+    engine_arg: EngineArguments = None,
 ) -> None:
     """Prefill a prompt and write its cache, uncompressed."""
+    arguments = parse_engine_arguments(engine, engine_arg)
+    if engine == EngineName.vllm:
+        _extract_in_vllm(options, arguments, prompt_file, output)
+    else:
+        _extract_in_transformers(options, prompt_file, output)
+
+
+def _extract_in_vllm(options: ModelOptions, arguments: dict[str, Any], prompt_file: Path, output: Path) -> None:
+    from kvcompress.connectors.transformers.loading import load_tokenizer
+    from kvcompress.connectors.transformers.prompts import encode_prompt
+    from kvcompress.connectors.vllm.offline import NOT_EXCHANGEABLE, offline_vllm, rank_count
+    from kvcompress.core.dump import DumpWriter
+    from kvcompress.core.dump_layout import ShardPlace
+
+    ranks = rank_count(arguments)
+    targets = shard_paths(output, ranks) if ranks > 1 else [output]
+    protect_inputs([prompt_file, options.model], targets)
+    ids = encode_prompt(load_tokenizer(options), read_nonempty_text(prompt_file))
+    with whole_outputs() as outputs:
+        staged = [outputs.stage(target) for target in targets]
+        with offline_vllm(options, arguments) as vllm:
+            if not vllm.exchanges:
+                log.warning("Use this dump with vLLM only: %s.", NOT_EXCHANGEABLE)
+            for number, (cache, path) in enumerate(zip(vllm.prefill(ids, vllm.parts), staged, strict=True)):
+                with path.open("wb") as file:
+                    place = ShardPlace(number, ranks) if ranks > 1 else None
+                    DumpWriter(file, cache.layout, cache.token_ids, place).write(cache)
+    _report(output, cache.tokens, cache.nbytes, ranks)
+
+
+def _extract_in_transformers(options: ModelOptions, prompt_file: Path, output: Path) -> None:
     from kvcompress.connectors.transformers import extraction
     from kvcompress.connectors.transformers.loading import load_model
     from kvcompress.connectors.transformers.prompts import encode_prompt
@@ -36,5 +71,8 @@ def extract(
         DumpWriter(file, cache.layout, cache.token_ids, place).write(cache)
         file.flush()
         ranks_of(model).barrier()  # no shard appears unless all were written
-    each = f" on each of {launch.size} ranks" if launch else ""
-    show(f"{output}: {cache.tokens} tokens, {readable_size(cache.nbytes)}{each}")
+    _report(output, cache.tokens, cache.nbytes, launch.size if launch else 1)
+
+
+def _report(output: Path, tokens: int, size: int, ranks: int) -> None:
+    show(f"{output}: {tokens} tokens, {readable_size(size)}" + f" on each of {ranks} ranks" * (ranks > 1))

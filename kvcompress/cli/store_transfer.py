@@ -65,10 +65,11 @@ def get(
             namespace, ids = Namespace.of(source.layout, salt=tenant), as_token_ids(source.token_ids)
     elif model and prompt_file and not like:
         from kvcompress.connectors.transformers.loading import load_tokenizer
+        from kvcompress.connectors.transformers.options import ModelOptions
         from kvcompress.connectors.transformers.prompts import encode_prompt
 
         namespace = namespace_named(url, model_id or model, cache_dtype, tenant)
-        ids = as_token_ids(encode_prompt(load_tokenizer(model), read_nonempty_text(prompt_file)))
+        ids = as_token_ids(encode_prompt(load_tokenizer(ModelOptions(model)), read_nonempty_text(prompt_file)))
     else:
         raise UsageError("give --model and --prompt-file, or else --like")
 

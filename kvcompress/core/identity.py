@@ -27,7 +27,7 @@ _CONFIG_FIELDS = """
 """.split()  # noqa: SIM905
 
 # A few short runs, spread over the tensor: each costs one page of a checkpoint that is not in memory.
-_RUNS, _RUN_LENGTH = 8, 32
+_RUNS, RUN_LENGTH = 8, 32
 
 
 class Sample(NamedTuple):
@@ -37,15 +37,16 @@ class Sample(NamedTuple):
 
 def sample_places(size: int) -> torch.Tensor:
     """Which values of a flattened tensor are its sample."""
-    if size <= _RUNS * _RUN_LENGTH:
+    if size <= _RUNS * RUN_LENGTH:
         return torch.arange(size)
-    starts = torch.arange(_RUNS) * (size - _RUN_LENGTH) // (_RUNS - 1)
-    return (starts[:, None] + torch.arange(_RUN_LENGTH)).flatten()
+    starts = torch.arange(_RUNS) * (size - RUN_LENGTH) // (_RUNS - 1)
+    return (starts[:, None] + torch.arange(RUN_LENGTH)).flatten()
 
 
-def sample_of(weight: torch.Tensor) -> Sample:
+def sample_of(weight: torch.Tensor, places: torch.Tensor | None = None) -> Sample:
     flat = weight.detach().reshape(-1)
-    return Sample(tuple(weight.shape), flat[sample_places(len(flat)).to(flat.device)].cpu())
+    places = sample_places(len(flat)) if places is None else places
+    return Sample(tuple(weight.shape), flat[places.to(flat.device)].cpu())
 
 
 def checkpoint_samples(folder: Path) -> Mapping[str, Sample]:
@@ -76,7 +77,7 @@ def _read_samples(path: Path) -> dict[str, Sample]:
         data_start, names = file.tell(), mapped.keys()
         for name in names:
             tensor, data = mapped.get_tensor(name), bytearray()
-            for run in sample_places(tensor.numel()).split(_RUN_LENGTH) if tensor.numel() else ():
+            for run in sample_places(tensor.numel()).split(RUN_LENGTH) if tensor.numel() else ():
                 file.seek(data_start + header[name]["data_offsets"][0] + int(run[0]) * tensor.element_size())
                 data += file.read(len(run) * tensor.element_size())
             values = torch.frombuffer(data, dtype=tensor.dtype) if data else tensor.new_empty(0)

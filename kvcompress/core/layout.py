@@ -214,6 +214,19 @@ def count_tokens(layers: Mapping[int, LayerLayout], ids: int | None, start: int,
     return tokens
 
 
+def is_narrower(layout: Layout, other: Layout) -> bool:
+    """Whether a cache's values have been rounded more than `other`'s dtypes would round them."""
+    pairs = (
+        pair
+        for i, layer in layout.layers.items()
+        if i in other.layers
+        for pair in zip(layer.tensors, other.layers[i].tensors, strict=False)
+    )
+    return any(
+        FLOAT_TYPES[ours.dtype].mantissa_bits < FLOAT_TYPES[theirs.dtype].mantissa_bits for ours, theirs in pairs
+    )
+
+
 def overlap(first: range, second: range) -> range:
     start = max(first.start, second.start)
     return range(start, max(start, min(first.stop, second.stop)))

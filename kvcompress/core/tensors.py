@@ -8,9 +8,14 @@ from numpy.typing import NDArray
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of the tensor's bits. Torch can index these on every device, unlike some float types."""
+    return tensor.detach().view(_INTEGER_OF_SIZE[tensor.element_size()])
+
+
 def bits_of(tensor: torch.Tensor) -> NDArray[Any]:
     """The tensor's bits as integers of the same shape. For a CPU tensor, the array shares its memory."""
-    return tensor.detach().view(_INTEGER_OF_SIZE[tensor.element_size()]).cpu().numpy()
+    return as_integers(tensor).cpu().numpy()
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

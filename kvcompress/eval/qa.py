@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvcompress.connectors.transformers.forward import Model, Tokenizer
-from kvcompress.connectors.transformers.prompts import chat_turn, encode, encode_prompt, end_ids
+from kvcompress.connectors.transformers.forward import Tokenizer
+from kvcompress.connectors.transformers.prompts import chat_turn, encode, encode_prompt
 from kvcompress.eval.data import Passage
 
 _INSTRUCTION = "Answer with a short phrase copied from the text."
@@ -20,14 +20,13 @@ class Tokenised(NamedTuple):
 
 
 class QuestionAnswering:
-    def __init__(self, model: Model, tokenizer: Tokenizer, passages: Sequence[Passage]) -> None:
+    def __init__(self, tokenizer: Tokenizer, passages: Sequence[Passage]) -> None:
         self._tokenizer = tokenizer
         self._may_abstain = any(not question.answers for passage in passages for question in passage.questions)
         instruction = _INSTRUCTION + (f' If the text does not say, answer "{_NO_ANSWER}".' if self._may_abstain else "")
         turn = chat_turn(tokenizer, instruction)
         self._before, self._after = turn or (f"{instruction}\n\nText: ", "\nAnswer:")
         self._gap = "" if turn else " "
-        self.stop_ids = end_ids(model, tokenizer)
 
     def tokenise(self, passage: Passage) -> Tokenised:
         tokenizer, questions = self._tokenizer, passage.questions

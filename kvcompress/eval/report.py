@@ -1,6 +1,6 @@
 """An evaluation as files and as terminal tables."""
 
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 
 import msgspec
 from rich.table import Table
@@ -12,7 +12,9 @@ from kvcompress.eval.results import Evaluation
 def results_json(result: Evaluation, data: str) -> bytes:
     settings = msgspec.structs.asdict(result)
     del settings["runs"]
-    versions = {package: version(package) for package in ("kvcompress", "torch", "transformers")}
+    # A build of vLLM may have a name of its own.
+    vllm = packages_distributions().get("vllm", [])[:1] if result.engine == "vllm" else []
+    versions = {package: version(package) for package in ("kvcompress", "torch", "transformers", *vllm)}
     report = {"codecs": result.summaries, "data": data, "questions": result.questions, **settings, "versions": versions}
     return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
 
@@ -33,7 +35,7 @@ def conditions(result: Evaluation) -> str:
         f"{result.model}: {result.questions} questions on {result.contexts} contexts of "
         f"{result.context_tokens / result.contexts:.0f} tokens on average.",
         f"Ratios are against the {result.cache_dtype} cache. Prefill took {result.prefill_seconds:.1f} s in "
-        f"{result.dtype}. Entropy kernel: {result.kernel}.",
+        f"{result.dtype}, by {result.prefill_engine}; {result.engine} decoded. Entropy kernel: {result.kernel}.",
     ]
     profiles = {run.profile: run.profile_bytes for run in result.runs if run.profile_bytes}
     lines += [f"Profile {name} takes {readable_size(size)} once, not counted." for name, size in profiles.items()]

@@ -73,6 +73,8 @@ class Evaluation(Struct):
 
     model: str
     model_digest: str
+    engine: str
+    prefill_engine: str
     dtype: str
     cache_dtype: str
     kernel: str

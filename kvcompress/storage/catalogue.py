@@ -41,7 +41,7 @@ class Catalogue:
             for codec_type, settings in self._specs
         ]
         formats = Formats(codecs, namespace.shape)
-        if None not in codecs:
+        if formats.complete:
             return self._settled.setdefault(namespace.shape_tag, formats)
         if require_profile and namespace.shape_tag not in self._spoilt and all(tier.readable for tier in self._tiers):
             raise missing_profile(namespace.model, also_in="the store")

@@ -10,6 +10,7 @@ from kvcompress.codecs.frame_header import Frame
 from kvcompress.codecs.frames import representation_of
 from kvcompress.codecs.lossless import LosslessCodec
 from kvcompress.codecs.raw import RawCodec
+from kvcompress.codecs.transform.profile import Profile
 from kvcompress.core.errors import FormatError, UnsupportedError
 from kvcompress.core.layout import LayerLayout, Layout
 from kvcompress.storage.entries import Entry, open_entry
@@ -37,24 +38,43 @@ def kinds_of(shape: Layout) -> list[int]:
     return [STATE] * any(layer.states for layer in layers) + sorted(windows)
 
 
-class Format:
-    """One representation of one model's caches. A piece is stored as an entry for each of its groups of layers."""
+Groups = dict[int, list[tuple[int, ...]]]  # by kind
 
-    def __init__(self, codec: Codec, derived: bool, shape: Layout) -> None:
-        self.codec, self.derived, self.lossy = codec, derived, derived or codec.lossy
-        self.representation = representation_of(codec, derived)
-        self._tag, self._shape = representation_tag(self.representation), shape
-        self.groups: dict[int, list[tuple[int, ...]]] = {
-            STATE: [(index,) for index, layer in shape.layers.items() if layer.states]
-        }
-        for group in codec.layer_groups(shape):
-            self.groups.setdefault(shape.layers[group[0]].window or FULL, []).append(group)
+
+class Naming:
+    """The keys of one representation. A piece is stored as an entry for each of its groups of layers."""
+
+    def __init__(self, tag: str, groups: Groups) -> None:
+        self.tag, self.groups = tag, groups
 
     def key(self, chain: Chain, piece: Piece, group: tuple[int, ...]) -> str:
-        return chain.key(piece.end, self._tag, f"{'s' if piece.kind == STATE else 'l'}{group[0]}")
+        return chain.key(piece.end, self.tag, f"{'s' if piece.kind == STATE else 'l'}{group[0]}")
 
     def keys(self, chain: Chain, piece: Piece) -> list[str]:
         return [self.key(chain, piece, group) for group in self.groups[piece.kind]]
+
+
+class Outline(NamedTuple):
+    """All that a lookup needs of `Formats`, as plain data: another process can use it without the profile."""
+
+    kinds: list[int]
+    groups: dict[str, Groups]  # by the tag of each accepted representation, best first
+
+    @property
+    def accepted(self) -> list[Naming]:
+        return [Naming(tag, groups) for tag, groups in self.groups.items()]
+
+
+class Format(Naming):
+    """One representation of one model's caches."""
+
+    def __init__(self, codec: Codec, derived: bool, shape: Layout) -> None:
+        self.codec, self.derived, self.lossy = codec, derived, derived or codec.lossy
+        self.representation, self._shape = representation_of(codec, derived), shape
+        groups: Groups = {STATE: [(index,) for index, layer in shape.layers.items() if layer.states]}
+        for group in codec.layer_groups(shape):
+            groups.setdefault(shape.layers[group[0]].window or FULL, []).append(group)
+        super().__init__(representation_tag(self.representation), groups)
 
     def layout(self, piece: Piece, group: tuple[int, ...], start: int, end: int, lossy: bool = False) -> Layout:
         """The layout of a frame that holds these positions of the piece."""
@@ -101,6 +121,17 @@ class Formats:
         known = sorted(self._formats.values(), key=lambda found: (found.lossy, found.derived))
         takes_loss = any(codec.lossy for codec in named)
         self.accepted = [found for found in known if takes_loss or not found.lossy]
+
+    @property
+    def complete(self) -> bool:
+        return None not in self._codecs
+
+    @property
+    def profile(self) -> Profile | None:
+        return next((codec.profile for codec in self._codecs if codec and codec.profile), None)
+
+    def outline(self) -> Outline:
+        return Outline(self.kinds, {found.tag: found.groups for found in self.accepted})
 
     def of(self, codec: Codec, derived: bool) -> Format:
         return self._formats[representation_of(codec, False), derived]

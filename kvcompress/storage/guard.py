@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from kvcompress.core.progress import log
+from kvcompress.storage.registry import OpenedTier
 from kvcompress.storage.stats import Latency, Tally, TierStats
 from kvcompress.storage.threads import in_background
 from kvcompress.storage.tier import Tier, Write, is_pinned
@@ -152,6 +153,15 @@ class GuardedTier:
             self._down = False
             log.info("Store %s has recovered.", self.name)
             return
+
+
+def guard_all(opened: Sequence[OpenedTier]) -> list[GuardedTier]:
+    """Tiers of one name are told apart by their number."""
+    names = [tier.name for tier in opened]
+    return [
+        GuardedTier(tier, name if names.count(name) == 1 else f"{name}#{number}", timeout)
+        for number, (tier, name, _, timeout) in enumerate(opened, 1)
+    ]
 
 
 def _next_retry(previous: float) -> float:

@@ -25,6 +25,17 @@ class Match(NamedTuple):
     copies: list[Copy]
 
 
+class Wanted(NamedTuple):
+    """What a reader wants of a prefix, if not just what the next token needs of every layer."""
+
+    layers: Collection[int] | None = None
+    start: int = 0  # it has the positions before this already
+    whole_windows: bool = False  # sliding-window layers too must be there from position 0
+
+
+EVERYTHING = Wanted()
+
+
 def locate(tier: GuardedTier, chain: Chain, pieces: Iterable[Piece], formats: Sequence[Format]) -> list[Copy]:
     """In the order of `pieces`, then of `formats`. Only where the first group is found are the others looked for."""
     wanted = [(piece, found) for piece in pieces for found in formats]
@@ -55,9 +66,14 @@ class Matcher:
     """One search. Each piece is taken from the first tier that has it, in the best accepted format there."""
 
     def __init__(
-        self, tiers: Sequence[GuardedTier], formats: Formats, chain: Chain, unusable: Collection[Copy] = ()
+        self,
+        tiers: Sequence[GuardedTier],
+        formats: Formats,
+        chain: Chain,
+        unusable: Collection[Copy] = (),
+        whole_windows: bool = False,
     ) -> None:
-        self._tiers, self._formats, self._chain = tiers, formats, chain
+        self._tiers, self._formats, self._chain, self._whole_windows = tiers, formats, chain, whole_windows
         self._unusable = {copy[:3] for copy in unusable}
         self._found: dict[Piece, Copy] = {}
 
@@ -80,9 +96,12 @@ class Matcher:
                     return Match(min(end, limit), end, [self._found[piece] for piece in sorted(self._needed(end))])
         return Match(0, 0, [])
 
+    def _first_needed(self, kind: int, end: int) -> int:
+        return 0 if self._whole_windows else first_needed(kind, min(end, self._limit))
+
     def _needed(self, end: int) -> Iterator[Piece]:
         for kind in self._formats.kinds:
-            yield from pieces_between(kind, first_needed(kind, min(end, self._limit)), end)
+            yield from pieces_between(kind, self._first_needed(kind, end), end)
 
     def _has_full_pieces(self, end: int) -> bool:
         """For the layers with windows. Those of the others are known to be there."""
@@ -90,7 +109,7 @@ class Matcher:
             piece in self._found
             for kind in self._formats.kinds
             if kind > 0
-            for piece in pieces_between(kind, first_needed(kind, min(end, self._limit)), end)[:-1]
+            for piece in pieces_between(kind, self._first_needed(kind, end), end)[:-1]
         )
 
     def _find(self, pieces: Iterable[Piece], only_longest: bool = False) -> None:

@@ -8,14 +8,14 @@ from prometheus_client.registry import Collector
 
 from kvcompress.storage.stats import LATENCY_BOUNDS, StoreStats
 
-_STORE_COUNTERS = {
+STORE_COUNTERS = {
     "requests": "Prefixes asked for.",
     "requested_tokens": "Tokens asked for.",
     "hit_tokens": "Tokens restored.",
     "dropped_writes": "Writes dropped because the queue was full.",
     "failed_writes": "Writes that could not be encoded.",
 }
-_TIER_COUNTERS = {
+TIER_COUNTERS = {
     "hit_tokens": "Tokens restored from the tier.",
     "bytes_read": "Bytes read from the tier.",
     "bytes_written": "Bytes of entries written to the tier.",
@@ -25,7 +25,7 @@ _TIER_COUNTERS = {
     "skipped": "Calls not made because the tier was failing.",
     "evictions": "Entries evicted by this process's writes.",
 }
-_TIER_GAUGES = {"available": "1 unless the tier is being skipped.", "ratio": "Raw over stored bytes written."}
+TIER_GAUGES = {"available": "1 unless the tier is being skipped.", "ratio": "Raw over stored bytes written."}
 
 
 class StoreCollector(Collector):
@@ -36,11 +36,11 @@ class StoreCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
-        for name, meaning in _STORE_COUNTERS.items():
+        for name, meaning in STORE_COUNTERS.items():
             yield CounterMetricFamily(f"kvcompress_{name}", meaning, getattr(stats, name))
         yield GaugeMetricFamily("kvcompress_queued_bytes", "Bytes waiting to be written.", stats.queued_bytes)
 
-        for family_type, meanings in ((CounterMetricFamily, _TIER_COUNTERS), (GaugeMetricFamily, _TIER_GAUGES)):
+        for family_type, meanings in ((CounterMetricFamily, TIER_COUNTERS), (GaugeMetricFamily, TIER_GAUGES)):
             for name, meaning in meanings.items():
                 family = family_type(f"kvcompress_tier_{name}", meaning, labels=["tier"])
                 for tier in stats.tiers:

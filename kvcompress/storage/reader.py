@@ -1,6 +1,6 @@
 """Reads a match: fetching overlaps decoding, and whatever fails is looked for elsewhere."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from kvcompress.storage.entries import Entry
 from kvcompress.storage.formats import Formats, Piece
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.keys import Chain
-from kvcompress.storage.matching import Copy, Match, Matcher
+from kvcompress.storage.matching import Copy, Match, Matcher, Wanted
 from kvcompress.storage.threads import in_background
 
 # A few batches, so that decoding starts early and round trips stay few; each of bounded size.
@@ -35,25 +35,28 @@ class Fetched(NamedTuple):
 
 
 class Reader:
-    """`layers` limits it to the groups that hold those. `on_batch` gets each batch's sound pieces."""
+    """It fetches only the entries that hold something `wanted`. `on_batch` gets each batch's sound pieces."""
 
     def __init__(
         self,
         tiers: Sequence[GuardedTier],
         formats: Formats,
         chain: Chain,
-        layers: Collection[int] | None = None,
+        wanted: Wanted,
         on_batch: Callable[[list[Fetched]], None] = lambda _: None,
     ) -> None:
         self._tiers, self._formats, self._chain, self._on_batch = tiers, formats, chain, on_batch
-        self._layers = set(formats.shape.layers if layers is None else layers)
+        self._wanted, self._layers = wanted, set(formats.shape.layers if wanted.layers is None else wanted.layers)
 
     def read(self, limit: int, sink: Sink) -> Match:
         """Returns what the sink was really given."""
         taken: dict[Piece, Copy] = {}
         unusable: list[Copy] = []
         while True:
-            match = Matcher(self._tiers, self._formats, self._chain, unusable).longest(limit)
+            match = Matcher(self._tiers, self._formats, self._chain, unusable, self._wanted.whole_windows).longest(
+                limit
+            )
+            match = match._replace(copies=[copy for copy in match.copies if copy.piece.end > self._wanted.start])
             sink.expect(match)
             # What lies outside this match is no longer in the sink.
             taken = {copy.piece: taken[copy.piece] for copy in match.copies if copy.piece in taken}

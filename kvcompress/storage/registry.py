@@ -1,5 +1,7 @@
 """Opens the tier that a URL names."""
 
+import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvcompress.core.errors import UsageError
@@ -40,3 +42,10 @@ def open_url(given: PathLike, timeout: float = DEFAULT_TIMEOUT) -> OpenedTier:
     tier = tier_type(url, timeout)
     url.finish()
     return OpenedTier(tier, str(url), codec, timeout)
+
+
+def open_urls(urls: PathLike | Sequence[PathLike | OpenedTier], timeout: float) -> list[OpenedTier]:
+    given = [urls] if isinstance(urls, str | os.PathLike) else urls
+    if not given:
+        raise UsageError("a store needs at least one URL")
+    return [url if isinstance(url, OpenedTier) else open_url(url, timeout) for url in given]

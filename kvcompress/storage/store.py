@@ -1,6 +1,5 @@
 """The store: hand it caches, and ask it for the longest stored prefix of a prompt."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,11 +19,11 @@ from kvcompress.core.quantities import parse_duration, parse_size
 from kvcompress.storage import pinned
 from kvcompress.storage.catalogue import Catalogue
 from kvcompress.storage.formats import Formats
-from kvcompress.storage.guard import GuardedTier
+from kvcompress.storage.guard import guard_all
 from kvcompress.storage.keys import ENTRY_TOKENS, Chain, Namespace, entry_start
-from kvcompress.storage.matching import Match, Matcher
+from kvcompress.storage.matching import EVERYTHING, Match, Matcher, Wanted
 from kvcompress.storage.reader import Fetched, Reader, Sink
-from kvcompress.storage.registry import DEFAULT_TIMEOUT, open_url
+from kvcompress.storage.registry import DEFAULT_TIMEOUT, OpenedTier, open_urls
 from kvcompress.storage.sinks import CacheSink
 from kvcompress.storage.stats import StoreStats, Tally
 from kvcompress.storage.write_queue import Job, WriteQueue
@@ -46,24 +45,17 @@ class Store:
 
     def __init__(
         self,
-        urls: PathLike | Sequence[PathLike],
+        urls: PathLike | Sequence[PathLike | OpenedTier],
         codec: str = DEFAULT_CODEC,
         *,
         profile: ProfileLike | None = None,
         timeout: float | str = DEFAULT_TIMEOUT,
         queue_size: int | str = "1GB",
     ) -> None:
-        seconds = parse_duration(timeout)
-        opened = [open_url(url, seconds) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
-        if not opened:
-            raise UsageError("a store needs at least one URL")
-        names = [tier.name for tier in opened]
-        self._tiers = [
-            GuardedTier(tier, name if names.count(name) == 1 else f"{name}#{number}", seconds)
-            for number, (tier, name, _, seconds) in enumerate(opened, 1)
-        ]
+        opened = open_urls(urls, parse_duration(timeout))
+        self._tiers = guard_all(opened)
         self._catalogue = Catalogue(self._tiers, [tier.codec for tier in opened], codec, profile)
-        self._queue = WriteQueue(parse_size(queue_size), self._note_failed_write)
+        self._queue = WriteQueue(parse_size(queue_size), self.note_failed_write)
         self._tally = Tally(StoreStats())
         self._closed = threading.Event()
 
@@ -73,14 +65,26 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def prepare(self, namespace: Namespace) -> None:
-        """Finds the profile that the tiers' codecs need, now. Raises `ProfileError` if there is none to be had."""
-        self._formats(namespace, require_profile=True)
+    @property
+    def has_private_tier(self) -> bool:
+        """Whether a tier lies inside this process."""
+        return not all(tier.persistent for tier in self._tiers)
 
-    def lookup(self, namespace: Namespace, token_ids: TokenIds, *, limit: int | None = None) -> int:
+    @property
+    def queue_size(self) -> int:
+        return self._queue.limit
+
+    def prepare(self, namespace: Namespace) -> Formats:
+        """Finds the profile that the tiers' codecs need, now. Raises `ProfileError` if there is none to be had."""
+        return self._formats(namespace, require_profile=True)
+
+    def lookup(
+        self, namespace: Namespace, token_ids: TokenIds, *, limit: int | None = None, whole_windows: bool = False
+    ) -> int:
         """How many tokens `get` would restore if no entry were damaged or lost meanwhile. Reads no values."""
         chain = Chain(namespace, as_token_ids(token_ids).numpy())
-        return Matcher(self._tiers, self._formats(namespace), chain).longest(_within(limit, chain)).tokens
+        matcher = Matcher(self._tiers, self._formats(namespace), chain, whole_windows=whole_windows)
+        return matcher.longest(_within(limit, chain)).tokens
 
     def get(
         self,
@@ -98,7 +102,7 @@ class Store:
         ids = as_token_ids(token_ids)
         shape = namespace.shape if part is None else namespace.narrowed_to(part)
         sink = CacheSink(shape, torch.device(device))
-        return sink.result(self.read_into(sink, namespace, ids, limit, list(shape.layers)), ids)
+        return sink.result(self.read_into(sink, namespace, ids, limit, Wanted(shape.layers)), ids)
 
     def read_into(
         self,
@@ -106,14 +110,14 @@ class Store:
         namespace: Namespace,
         ids: torch.Tensor,
         limit: int | None = None,
-        layers: list[int] | None = None,
+        wanted: Wanted = EVERYTHING,
     ) -> Match:
         """`get`, for callers that want the entries put somewhere else."""
         chain, formats = Chain(namespace, ids.numpy()), self._formats(namespace)
         self._queue.wait(chain)
-        reader = Reader(self._tiers, formats, chain, layers, partial(self._promote, formats, chain))
+        reader = Reader(self._tiers, formats, chain, wanted, partial(self._promote, formats, chain))
         match = reader.read(_within(limit, chain), sink)
-        self._count(match, _within(limit, chain))
+        self._count(match, wanted.start, _within(limit, chain))
         if match.tokens:
 
             def mark_used() -> None:
@@ -131,13 +135,15 @@ class Store:
         *,
         block: bool = True,
         shared: bool = True,
+        copy: bool = True,
     ) -> bool:
         """Copies the cache, and writes what each tier lacks in the background.
 
         The namespace is by default the cache's own, with no adapter or salt. A cache that starts later than position
         0 needs the `token_ids` from 0 on. Give only the newly computed part of a cache whose beginning was lossy.
         With the queue full, this waits; without `block`, it drops the rest and returns False. Without `shared`,
-        only tiers inside this process are written: another rank is writing the rest.
+        only tiers inside this process are written: another rank is writing the rest. Without `copy`, the cache must
+        be on the CPU and never change again.
         """
         namespace = namespace or Namespace.of(cache.layout)
         namespace.require_whole(cache.layout)
@@ -149,7 +155,7 @@ class Store:
             if (codec := formats.codec_of(number)) and (shared or not tier.persistent)
         ]
 
-        def write(copy: KVCache) -> None:
+        def write(values: KVCache) -> None:
             for tier, codec, writer in writers:
                 if not tier.writable:
                     tier.count_skipped()
@@ -157,13 +163,13 @@ class Store:
                 if tier.persistent:
                     pinned.publish(tier, namespace, codec.profile)
                 try:
-                    writer.write(copy)
+                    writer.write(values)
                 except InputError as error:  # another tier's codec may still take it
-                    self._note_failed_write(error)
+                    self.note_failed_write(error)
 
         def job(part: Layout) -> Job:
             first_end = min(entry_start(part.start + 1) + ENTRY_TOKENS, part.end)
-            return Job(partial(write, cache.read(part).copy()), chain, first_end)
+            return Job(partial(write, cache.read(part).copy() if copy else cache.read(part)), chain, first_end)
 
         for part in slices(cache.layout, self._queue.limit // _JOBS_PER_QUEUE) if writers else ():
             if not self._queue_write(part.nbytes + 4 * chain.tokens, partial(job, part), block):
@@ -192,6 +198,17 @@ class Store:
 
         return StoreCollector(self.stats)
 
+    def note_dropped_write(self) -> None:
+        with self._tally as stats:
+            stats.dropped_writes += 1
+
+    def note_failed_write(self, error: Exception) -> None:
+        with self._tally as stats:
+            stats.failed_writes += 1
+            first = stats.failed_writes == 1
+        if first:
+            log.warning("A cache was not stored: %s. More such failures are only counted.", error)
+
     def _formats(self, namespace: Namespace, require_profile: bool = False) -> Formats:
         if self._closed.is_set():
             raise UsageError("the store is closed")
@@ -215,28 +232,20 @@ class Store:
 
     def _queue_write(self, size: int, make: Callable[[], Job], block: bool) -> bool:
         if not (queued := self._queue.submit(size, make, block)):
-            with self._tally as stats:
-                stats.dropped_writes += 1
+            self.note_dropped_write()
         return queued
 
-    def _count(self, match: Match, requested: int) -> None:
+    def _count(self, match: Match, start: int, end: int) -> None:
         with self._tally as stats:
             stats.requests += 1
-            stats.requested_tokens += requested
-            stats.hit_tokens += match.tokens
+            stats.requested_tokens += max(end - start, 0)
+            stats.hit_tokens += max(match.tokens - start, 0)
         # Each position counts once, for the tier of the first piece that ends after it.
-        position = 0
+        position = min(start, match.tokens)
         for copy in match.copies:
             with copy.tier.tally as tier_stats:
                 tier_stats.hit_tokens += min(copy.piece.end, match.tokens) - position
             position = min(copy.piece.end, match.tokens)
-
-    def _note_failed_write(self, error: Exception) -> None:
-        with self._tally as stats:
-            stats.failed_writes += 1
-            first = stats.failed_writes == 1
-        if first:
-            log.warning("A cache was not stored: %s. More such failures are only counted.", error)
 
 
 def _within(limit: int | None, chain: Chain) -> int:

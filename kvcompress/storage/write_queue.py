@@ -32,7 +32,7 @@ class WriteQueue:
         A job larger than the whole queue goes in alone. Returns False if there is no room and `block` is not set.
         """
         with self._changed:
-            if not self._changed.wait_for(
+            if size and not self._changed.wait_for(
                 lambda: not self.bytes or self.bytes + size <= self.limit, None if block else 0
             ):
                 return False

@@ -112,6 +112,13 @@ class Profile:
         """Some columns of a row, a range for each layer, are `coefficients @ weights + mean`."""
         return self._matrix(group, device, columns)
 
+    def decoding_bytes(self, part: Layout) -> int:
+        """The size of the matrices that stay on the device that decodes these layers and heads."""
+        columns = (
+            sum(part.layers[index].row_width for index in group if index in part.layers) for group in self.groups
+        )
+        return sum(4 * count * len(self.spreads(number)) for number, count in enumerate(columns))
+
     def _matrix(self, group: int, device: torch.device, columns: tuple[range, ...] | None) -> Matrix:
         with self._fusing:
             if (group, device, columns) not in self._fused:

@@ -11,9 +11,9 @@ from kvcompress.connectors.transformers.forward import Model, new_cache
 from kvcompress.connectors.transformers.layers import KeepingWindowLayer, fill_layer, read_layer
 from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.core.cache import KVCache, Layer, layer_like
-from kvcompress.core.dtypes import FLOAT_TYPES, torch_dtype
+from kvcompress.core.dtypes import torch_dtype
 from kvcompress.core.errors import MismatchError
-from kvcompress.core.layout import Layout
+from kvcompress.core.layout import is_narrower
 
 # Set on a cache object that was filled with lossy or rounded values, so that what is computed on top stays marked.
 LOSSY_MARK = "kvcompress_lossy"
@@ -35,19 +35,6 @@ def resume_sliding(past: Cache) -> None:
         if isinstance(layer, KeepingWindowLayer):
             past.layers[index] = DynamicSlidingWindowLayer(layer.sliding_window)
             fill_layer(past.layers[index], *read_layer(layer, index), layer.get_seq_length())
-
-
-def is_narrower(layout: Layout, other: Layout) -> bool:
-    """Whether a cache's values have been rounded more than `other`'s dtypes would round them."""
-    pairs = (
-        pair
-        for i, layer in layout.layers.items()
-        if i in other.layers
-        for pair in zip(layer.tensors, other.layers[i].tensors, strict=False)
-    )
-    return any(
-        FLOAT_TYPES[ours.dtype].mantissa_bits < FLOAT_TYPES[theirs.dtype].mantissa_bits for ours, theirs in pairs
-    )
 
 
 def read_layers(model: Model, past: Any, row: int = 0, tokens: int | None = None) -> dict[int, Layer]:

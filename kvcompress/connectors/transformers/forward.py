@@ -112,10 +112,13 @@ def check_prompt(model: Model, ids: torch.Tensor, new_tokens: int = 0) -> None:
 
 
 def is_reusable(model: Model, tokens: int) -> bool:
-    kinds = [str(rope.get("rope_type")) for rope in _rope_settings(text_config(model))]
-    return tokens <= (context_length(model) or tokens) or not any(
-        kind == "longrope" or "dynamic" in kind for kind in kinds
-    )
+    return tokens <= (context_length(model) or tokens) or not has_dynamic_rope(text_config(model))
+
+
+def has_dynamic_rope(config: Any) -> bool:
+    """Whether its frequencies depend on the sequence's length."""
+    kinds = [str(rope.get("rope_type")) for rope in _rope_settings(config)]
+    return any(kind == "longrope" or "dynamic" in kind for kind in kinds)
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:

@@ -10,7 +10,6 @@ from transformers import Cache, StaticCache
 from transformers.generation.streamers import BaseStreamer
 
 from kvcompress.connectors.transformers.caches import (
-    is_narrower,
     keeping_cache,
     read_layers,
     resume_sliding,
@@ -24,7 +23,7 @@ from kvcompress.connectors.transformers.request import Request, obstacles
 from kvcompress.connectors.transformers.stored import ModelStore
 from kvcompress.core.cache import KVCache, TokenIds
 from kvcompress.core.errors import InputError, UnsupportedError
-from kvcompress.core.layout import Layout
+from kvcompress.core.layout import Layout, is_narrower
 from kvcompress.core.progress import log
 from kvcompress.core.tensors import rounded_to
 from kvcompress.storage.store import Store

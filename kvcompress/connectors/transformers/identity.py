@@ -3,7 +3,7 @@
 import hashlib
 import json
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import xxhash
 from huggingface_hub import constants
 
 from kvcompress.connectors.transformers.adapters import Weights, split_adapters
+from kvcompress.connectors.transformers.checkpoint import expert_openings, is_loaded_from
 from kvcompress.connectors.transformers.forward import Model, text_config, unwrapped
 from kvcompress.connectors.transformers.ranks import Ranks, ranks_of
 from kvcompress.core.errors import FormatError, UnsupportedError, UsageError
@@ -74,13 +75,13 @@ def _remembered_hashes(weights: Weights, ranks: Ranks) -> dict[str, int]:
 def _sampled_digest(model: Model, weights: Mapping[str, torch.Tensor], ranks: Ranks) -> str:
     """That of the checkpoint if the weights' samples are still its own, and otherwise that of the samples."""
     config = text_config(model).to_dict()
-    loaded = _samples({key: weight for key, weight in weights.items() if not weight.is_meta}, ranks)
+    present = {key: weight for key, weight in weights.items() if not weight.is_meta}
+    loaded = _samples(present, ranks, _spread)
+    openings = _samples({key: weight for key, weight in present.items() if weight.ndim == 3}, ranks, expert_openings)
     for folder in _checkpoint_folders(model.name_or_path):
         with suppress(FormatError):  # the model did not come from a damaged checkpoint
             stored = checkpoint_samples(folder)
-            if stored and all(
-                _is_stored(key, sample, stored, model.base_model_prefix) for key, sample in loaded.items()
-            ):
+            if stored and is_loaded_from(stored, loaded, openings, model.base_model_prefix):
                 return model_digest(config, stored)
     if len(loaded) < len(weights):
         raise UnsupportedError(
@@ -90,10 +91,22 @@ def _sampled_digest(model: Model, weights: Mapping[str, torch.Tensor], ranks: Ra
     return model_digest(config, loaded)
 
 
-def _samples(weights: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, Sample]:
+def _spread(shape: torch.Size) -> torch.Tensor:
+    return sample_places(shape.numel())
+
+
+def _samples(
+    weights: Mapping[str, torch.Tensor], ranks: Ranks, places: Callable[[torch.Size], torch.Tensor]
+) -> dict[str, Sample]:
     """A weight that is divided among the ranks gives the samples that it would give whole."""
-    divided = {key: _own_share(weight, ranks) for key, weight in weights.items() if _division(weight) is not None}
-    samples = {key: sample_of(_local(weight)) for key, weight in weights.items() if key not in divided}
+    divided = {
+        key: _own_share(weight, ranks, places(weight.shape))
+        for key, weight in weights.items()
+        if _division(weight) is not None
+    }
+    samples = {
+        key: sample_of(_local(weight), places(weight.shape)) for key, weight in weights.items() if key not in divided
+    }
     if divided:
         summed = torch.stack(ranks.gather(torch.cat(list(divided.values())))).sum(0)
         for key, values in zip(divided, summed.split([len(share) for share in divided.values()]), strict=True):
@@ -101,10 +114,10 @@ def _samples(weights: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, Sam
     return samples
 
 
-def _own_share(weight: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+def _own_share(weight: torch.Tensor, ranks: Ranks, places: torch.Tensor) -> torch.Tensor:
     """The samples that this rank holds as float32, with zeros for the others."""
     division, local = _division(weight), _local(weight).detach()
-    where = list(torch.unravel_index(sample_places(weight.numel()), tuple(weight.shape)))
+    where = list(torch.unravel_index(places, tuple(weight.shape)))
     # Each of the tensors that were fused along this axis is cut into a chunk for every rank.
     fused = int(getattr(division, "split_factor", 1))
     length = weight.shape[division.dim] // fused
@@ -143,11 +156,3 @@ def _checkpoint_folders(name: str) -> Iterator[Path]:
         yield Path(name)
     else:  # a loaded model does not say which revision it is
         yield from sorted(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*"))
-
-
-def _is_stored(key: str, sample: Sample, stored: Mapping[str, Sample], prefix: str) -> bool:
-    """Loading may have cast the tensor, and put the base model's prefix before its name."""
-    found = stored.get(key) or stored.get(key.removeprefix(f"{prefix}."))
-    if found is None or found.shape != sample.shape:
-        return False
-    return found.values.to(sample.values.dtype).float().equal(sample.values.float())

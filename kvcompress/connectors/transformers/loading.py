@@ -22,18 +22,8 @@ class LoadedModel(NamedTuple):
 
 
 def load_model(options: ModelOptions) -> LoadedModel:
-    dtype, cache_dtype = (torch_dtype(name) if name else None for name in (options.dtype, options.cache_dtype))
-    if dtype is not None and dtype.itemsize == 1:
-        raise UsageError("a model cannot compute in fp8; give it as --cache-dtype")
-    device = _choose_device(options)
-    source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
-
-    config = _load(AutoConfig, options.model, **source)
-    if config.is_encoder_decoder:
-        raise UnsupportedError(f"{options.model} is an encoder-decoder model; only decoder-only ones are supported")
-    stored_dtype = config.dtype or torch.float32
-    compute_dtype = dtype or (stored_dtype if _is_fast(stored_dtype, device) else torch.float32)
-    tokenizer = _load(AutoTokenizer, options.model, **source)
+    (compute_dtype, cache_dtype), device = choose_dtypes(options), _choose_device(options)
+    config, tokenizer, source = load_config(options), load_tokenizer(options), _source(options)
     launch = launched_as()
     if launch and launch.size > 1:
         placing = _tensor_parallel(options, config, launch.size, device)
@@ -42,11 +32,31 @@ def load_model(options: ModelOptions) -> LoadedModel:
     model = _load(AutoModelForCausalLM, options.model, dtype=compute_dtype, **placing, **source)
     if options.model_id is not None:
         set_identity(model, options.model_id)
-    return LoadedModel(model.eval(), tokenizer, cache_dtype or dtype or stored_dtype)
+    return LoadedModel(model.eval(), tokenizer, cache_dtype)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    return _load(AutoTokenizer, name)
+def choose_dtypes(options: ModelOptions) -> tuple[torch.dtype, torch.dtype]:
+    """For computing, and for the cache."""
+    dtype, cache_dtype = (torch_dtype(name) if name else None for name in (options.dtype, options.cache_dtype))
+    if dtype is not None and dtype.itemsize == 1:
+        raise UsageError("a model cannot compute in fp8; give it as --cache-dtype")
+    device, stored = _choose_device(options), load_config(options).dtype or torch.float32
+    return dtype or (stored if _is_fast(stored, device) else torch.float32), cache_dtype or dtype or stored
+
+
+def load_config(options: ModelOptions) -> Any:
+    config = _load(AutoConfig, options.model, **_source(options))
+    if config.is_encoder_decoder:
+        raise UnsupportedError(f"{options.model} is an encoder-decoder model; only decoder-only ones are supported")
+    return config
+
+
+def load_tokenizer(options: ModelOptions) -> Tokenizer:
+    return _load(AutoTokenizer, options.model, **_source(options))
+
+
+def _source(options: ModelOptions) -> dict[str, Any]:
+    return {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
 
 
 def _tensor_parallel(options: ModelOptions, config: Any, size: int, device: torch.device) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class MemoryTier(Tier):
         self._values: dict[str, bytes] = {}
         self._used: OrderedDict[str, float] = OrderedDict()  # of keys that can be evicted, oldest first
         self._total = self._pinned = 0
+        self._changes: dict[str, int | None] | None = None
         self._lock = threading.Lock()
 
     def sizes(self, keys: Sequence[str]) -> list[int | None]:
@@ -38,6 +39,7 @@ class MemoryTier(Tier):
                     self._remove(key)
                     self._values[key] = value
                     self._count(key, len(value))
+                    self._record(key, len(value))
                 if key in self._values and not is_pinned(key):
                     self._used[key] = time.time()
                     self._used.move_to_end(key)
@@ -58,7 +60,18 @@ class MemoryTier(Tier):
                 [Item(key, len(value), self._used.get(key, time.time())) for key, value in self._values.items()]
             )
 
+    def take_changes(self) -> dict[str, int | None]:
+        """Each key's new size, or None if it is gone, since the last call. The first call starts the record."""
+        with self._lock:
+            changes, self._changes = self._changes or {}, {}
+            return changes
+
+    def _record(self, key: str, size: int | None) -> None:
+        if self._changes is not None:
+            self._changes[key] = size
+
     def _remove(self, key: str) -> None:
+        self._record(key, None)
         self._count(key, -len(self._values.pop(key, b"")))
         self._used.pop(key, None)
 

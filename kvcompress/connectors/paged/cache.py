@@ -1,0 +1,113 @@
+"""One rank's blocks, for all its layers: gathered into a `KVCache`, and scattered from one."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from kvcompress.connectors.paged.layouts import PagedLayer, PagedTensor
+from kvcompress.connectors.paged.places import Move, Place
+from kvcompress.core.cache import KVCache, Layer
+from kvcompress.core.dtypes import dtype_name
+from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.core.layout import Layout, ModelId, overlap, span
+
+# One place for every layer, or one for each group of layers.
+Where = Place | Sequence[Place]
+
+
+class PagedCache:
+    """`layers` are by their number in the model, which has `num_layers`. Those with no cache are left out."""
+
+    def __init__(
+        self, layers: Mapping[int, PagedLayer] | Sequence[PagedLayer], model: ModelId, num_layers: int | None = None
+    ) -> None:
+        self.layers = dict(sorted(layers.items()) if isinstance(layers, Mapping) else enumerate(layers))
+        self.model, self.num_layers = model, num_layers or max(self.layers, default=-1) + 1
+
+    @property
+    def device(self) -> torch.device:
+        return next((layer.pages.device for layer in self.layers.values()), torch.device("cpu"))
+
+    @property
+    def scaled_type(self) -> str | None:
+        """The dtype of the blocks that have scales, if any have."""
+        tensors = (paged for layer in self.layers.values() for paged in layer.tensors.values())
+        return next((dtype_name(paged.pages.dtype) for paged in tensors if paged.scale is not None), None)
+
+    def shape(self, dtype: torch.dtype | None = None) -> Layout:
+        """That of what `gather` gives, with no tokens."""
+        return self._gather(_Plans(None), range(0), dtype, torch.device("cpu"), wait=True).layout
+
+    def gather(
+        self,
+        where: Where,
+        start: int,
+        end: int,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        wait: bool = True,
+    ) -> KVCache:
+        """A copy of these positions. A sliding-window layer gives those that it still has.
+
+        `dtype` is by default the blocks' own, or bfloat16 for those that have scales. Without `wait`, a copy to the
+        host is only queued on the device's current stream.
+        """
+        return self._gather(_Plans(where), range(start, end), dtype, torch.device(device or self.device), wait)
+
+    @torch.inference_mode()  # an engine's blocks may have been made under it
+    def scatter(self, cache: KVCache, where: Where, start: int = 0, end: int | None = None) -> None:
+        """Writes the cache's positions from `start` to `end`, for this rank's layers and heads."""
+        if cache.layout.model and cache.layout.model.digest != self.model.digest:
+            raise MismatchError(f"the cache is from {cache.layout.model}, but the engine runs {self.model}")
+        plans, wanted = _Plans(where), range(start, cache.layout.end if end is None else end)
+        writes = []
+        for index in cache.layers.keys() & self.layers.keys():
+            layer, held = self.layers[index], cache.layout.layers[index]
+            heads = range(layer.first_head, layer.first_head + layer.pages.shape[1])
+            widths = {name: paged.pages.shape[3] for name, paged in layer.tensors.items()}
+            if overlap(heads, held.head_range) != heads or widths != {t.name: t.width for t in held.tensors}:
+                raise MismatchError(
+                    f"layer {index} holds {held.describe()}, but the engine has heads {span(heads)} of {widths}"
+                )
+            positions, moves = plans.of(index, layer, overlap(wanted, cache.layout.positions(index)))
+            at = cache.layout.locate(index, heads, positions)
+            writes += [(paged, moves, cache.layers[index].tensors[name][at]) for name, paged in layer.tensors.items()]
+        for paged, moves, values in writes:  # only once all are known to fit
+            paged.write(moves, values)
+
+    @torch.no_grad()
+    def _gather(
+        self, plans: "_Plans", positions: range, dtype: torch.dtype | None, device: torch.device, wait: bool
+    ) -> KVCache:
+        def read(paged: PagedTensor, moves: list[Move]) -> torch.Tensor:
+            own = paged.pages.dtype if paged.scale is None else torch.bfloat16
+            return paged.read(moves, dtype or own).to(device, non_blocking=not wait)
+
+        layers = {}
+        for index, layer in self.layers.items():
+            moves = plans.of(index, layer, positions)[1]
+            tensors = {name: read(paged, moves) for name, paged in layer.tensors.items()}
+            layers[index] = Layer(tensors, {}, layer.first_head, layer.total_heads, layer.window)
+        return KVCache(layers, start=positions.start, end=positions.stop, num_layers=self.num_layers, model=self.model)
+
+
+class _Plans:
+    """Layers that share a block table share their moves."""
+
+    def __init__(self, where: Where | None) -> None:
+        self._where = where
+        self._made: dict[object, tuple[range, list[Move]]] = {}
+
+    def of(self, index: int, layer: PagedLayer, positions: range) -> tuple[range, list[Move]]:
+        if self._where is None:
+            return positions, []
+        key = layer.group, layer.pages.shape, layer.pages.device, positions
+        if key not in self._made:
+            if not isinstance(self._where, Place) and layer.group >= len(self._where):
+                raise InputError(f"layer {index} is in group {layer.group}, which was given no place")
+            place = self._where if isinstance(self._where, Place) else self._where[layer.group]
+            self._made[key] = place.moves(positions, layer.pages)
+        if len(self._made[key][0]) < len(positions) and layer.window is None:
+            raise InputError(f"layer {index} has no sliding window, so position {positions.start} needs a slot")
+        return self._made[key]

@@ -1,0 +1,78 @@
+"""The ranks of one engine, which bring their parts of a cache together so that it can be encoded."""
+
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from kvcompress.core.cache import KVCache, Layer
+from kvcompress.core.errors import MismatchError
+from kvcompress.core.layout import LayerLayout, Layout
+from kvcompress.core.shards import whole_layout
+
+Message = TypeVar("Message")
+
+
+class Peers:
+    """`group` is a gloo group that nothing else uses, or None for one rank. Every method is collective."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+
+    def share(self, message: Message, kind: Any) -> list[Message]:
+        """Every rank's small message, which msgspec can read as `kind`."""
+        if self.size == 1:
+            return [message]
+        data = torch.frombuffer(bytearray(msgspec.msgpack.encode(message)), dtype=torch.uint8)
+        sizes = [int(size) for size in self._from_all(torch.tensor([len(data)]))]
+        padded = self._from_all(torch.nn.functional.pad(data, (0, max(sizes) - len(data))))
+        return [
+            msgspec.msgpack.decode(part[:size].numpy().data, type=kind)
+            for part, size in zip(padded, sizes, strict=True)
+        ]
+
+    def join(self, part: KVCache | None, owner: int | None) -> KVCache | None:
+        """The whole cache, on `owner` or else on every rank. None elsewhere, and if any rank has no part."""
+        layouts = self.share(part.layout if part else None, Layout | None)
+        held = [layout for layout in layouts if layout]
+        if part is None or len(held) < self.size:
+            return None
+        layout = joined_layout(held)
+        if self.size == 1:
+            return KVCache.of(layout, dict.fromkeys(layout.layers, Layer()) | part.layers)
+        whole = KVCache.empty(layout) if owner in (None, self.rank) else None
+        for sender, theirs in enumerate(held):
+            if held.index(theirs) < sender or (whole is None and sender != self.rank):  # a replica, or not for us
+                continue
+            block = part if sender == self.rank else KVCache.empty(theirs)
+            self._pass(block, sender, owner)
+            if whole:
+                whole.write(block)
+        return whole
+
+    def _pass(self, block: KVCache, sender: int, owner: int | None) -> None:
+        for tensor in (tensor.view(-1).view(torch.uint8) for tensor in block.parts() if tensor.numel()):
+            if owner is None:
+                dist.broadcast(tensor, group=self._group, group_src=sender)
+            elif self.rank != owner:
+                dist.send(tensor, group=self._group, group_dst=owner)
+            elif self.rank != sender:
+                dist.recv(tensor, group=self._group, group_src=sender)
+
+    def _from_all(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor, self._group)
+        return parts
+
+
+def joined_layout(parts: list[Layout]) -> Layout:
+    """All the layers and heads of the ranks' caches. A layer that no rank holds has no cache."""
+    if len({(part.start, part.end, part.num_layers, part.model and part.model.digest) for part in parts}) > 1:
+        raise MismatchError("the ranks differ in their model or their positions")
+    layers = dict.fromkeys(range(parts[0].num_layers), LayerLayout())
+    for part in parts:
+        layers |= whole_layout(part).layers
+    return replace(parts[0], layers=layers, lossy=any(part.lossy for part in parts))

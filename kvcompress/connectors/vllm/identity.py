@@ -1,0 +1,86 @@
+"""Whose caches vLLM computes: the checkpoint's identity, as in Transformers, and what sets this engine's apart."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig
+
+from kvcompress.connectors.transformers.forward import has_dynamic_rope
+from kvcompress.connectors.vllm.settings import Settings, log
+from kvcompress.core.errors import UnsupportedError
+from kvcompress.core.identity import checkpoint_samples, model_digest
+from kvcompress.core.layout import ModelId
+
+# Model types whose caches were compared between the two engines. Another may order or scale its channels
+# differently in each, which no shape would show.
+EXCHANGEABLE = frozenset(
+    """
+    cohere deepseek_v2 deepseek_v3 gemma gemma2 gemma3_text glm4 gpt2 gpt_neox gpt_oss granite llama llama4_text
+    mistral mixtral olmo2 olmo3 opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2
+    """.split()  # noqa: SIM905
+)
+ENGINE_ONLY = "only for vllm"
+
+
+class Identity(NamedTuple):
+    model: ModelId
+    variant: str | None
+
+
+def identify(model_config: Any, load_config: Any, settings: Settings) -> Identity:
+    """The arguments are vLLM's `ModelConfig` and `LoadConfig`. A user's `model_id` stands for weights and config."""
+    text, differences = model_config.hf_text_config, {}
+    exchanged = text.model_type in EXCHANGEABLE if settings.exchange is None else settings.exchange
+    if not exchanged:
+        differences[ENGINE_ONLY] = True
+        log.info("Caches of this %s model are kept apart from Transformers'; see `exchange`.", text.model_type)
+    if has_dynamic_rope(text):  # vLLM chooses the frequencies once, by this length
+        differences["max_model_len"] = model_config.max_model_len
+    if settings.model_id is not None:
+        digest = settings.model_id
+    else:
+        digest = _checkpoint_digest(model_config, load_config)
+        if model_config.hf_overrides:
+            differences["config"] = text.to_dict() | {"_name_or_path": None, "transformers_version": None}
+        if model_config.quantization:
+            differences["quantization"] = model_config.quantization
+    variant = json.dumps(differences, sort_keys=True, default=str) if differences else None
+    return Identity(ModelId(model_config.model, digest), variant)
+
+
+def channel_orders(text_config: Any, key_width: int, value_width: int) -> dict[str, torch.Tensor]:
+    """vLLM's channel for each of Transformers', where one engine moves RoPE's pairs and the other does not."""
+    if text_config.model_type == "llama4_text":
+        return {"key": torch.arange(key_width).view(2, -1).T.flatten()}
+    if text_config.model_type == "deepseek_v3" and getattr(text_config, "rope_interleave", True):
+        return {"value": torch.arange(value_width).view(-1, 2).T.flatten()}
+    return {}
+
+
+def _checkpoint_digest(model_config: Any, load_config: Any) -> str:
+    folder = _folder_of(model_config.model, model_config.revision, load_config.download_dir)
+    samples = checkpoint_samples(folder) if folder and load_config.load_format != "dummy" else {}
+    if folder is None or not samples:
+        raise UnsupportedError(
+            f"the weights of {model_config.model} do not come from a safetensors checkpoint, so they cannot be told "
+            'from others; name them with "model_id" in kv_connector_extra_config'
+        )
+    config = model_config.hf_text_config
+    if not model_config.hf_overrides:  # vLLM rewrites parts of its own copy
+        source = {"revision": model_config.revision, "trust_remote_code": model_config.trust_remote_code}
+        name = model_config.hf_config_path or model_config.model
+        config = AutoConfig.from_pretrained(name, **source).get_text_config(decoder=True)
+    return model_digest(config.to_dict(), samples)
+
+
+def _folder_of(name: str, revision: str | None, download_dir: str | None) -> Path | None:
+    if Path(name).is_dir():
+        return Path(name)
+    if name.count("/") > 1 or ":" in name:
+        return None
+    files = ("model.safetensors", "model.safetensors.index.json")
+    found = (try_to_load_from_cache(name, file, download_dir, revision) for file in files)
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)

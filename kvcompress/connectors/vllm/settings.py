@@ -1,0 +1,79 @@
+"""The connector's options, and the ways of running vLLM that it refuses."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from kvcompress.codecs.registry import DEFAULT_CODEC
+from kvcompress.core.errors import UnsupportedError, UsageError
+from kvcompress.core.files import PathLike
+
+# Under vLLM's logger, so that it has vLLM's level and format.
+log = logging.getLogger("vllm.kvcompress")
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`kv_connector_extra_config`. docs/vllm.md explains each."""
+
+    stores: list[str] | str
+    codec: str = DEFAULT_CODEC
+    profile: str | None = None
+    cache_dtype: str | None = None
+    model_id: str | None = None
+    exchange: bool | None = None
+    require_salt: bool = False
+    wait_to_save: bool = False
+    timeout: float | str = 1.0
+    queue_size: int | str = "1GB"
+    device_memory: int | str = "1GB"
+
+    @classmethod
+    def of(cls, extra_config: Mapping[str, Any]) -> "Settings":
+        try:
+            return msgspec.convert(msgspec.to_builtins(dict(extra_config), enc_hook=os.fspath), cls)
+        except (msgspec.ValidationError, TypeError) as error:
+            known = ", ".join(cls.__struct_fields__)
+            raise UsageError(f"kv_connector_extra_config: {error}; it takes {known}".replace("`$.", "`")) from None
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.stores] if isinstance(self.stores, str) else self.stores
+
+
+def transfer_config(stores: PathLike | Sequence[PathLike], **options: Any) -> dict[str, Any]:
+    """For `LLM(kv_transfer_config=...)`, or as JSON for `--kv-transfer-config`. Failed loads are recomputed."""
+    return {
+        "kv_connector": "KVCompressConnector",
+        "kv_connector_module_path": __package__,
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": msgspec.to_builtins(Settings.of({"stores": stores, **options})),
+    }
+
+
+def require_supported(config: Any, cache_config: Any) -> None:
+    """`config` is vLLM's `VllmConfig`, and `cache_config` its `KVCacheConfig`."""
+    parallel = config.parallel_config
+    reasons = {
+        "a hybrid model: its recurrent state has another form in vLLM, and is not saved": cache_config.has_mamba_layers,
+        "cache layers of mixed precision: a reused block's stale bytes could be read as NaN": (
+            cache_config.has_mixed_precision_kv_cache
+        ),
+        "speculative decoding: a drafter's own cache is not saved": config.speculative_config is not None,
+        "data parallelism inside one engine: run independent servers on one store instead": (
+            parallel.data_parallel_size > 1
+        ),
+        "context parallelism: it divides a sequence's tokens among ranks": (
+            parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
+        ),
+        "the external launcher: each rank's own scheduler could find another hit": (
+            parallel.distributed_executor_backend == "external_launcher"
+        ),
+        "weight transfer: the model's identity comes from its checkpoint": config.weight_transfer_config is not None,
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise UnsupportedError(f"KVCompressConnector cannot be used with {reason}")

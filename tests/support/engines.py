@@ -1,0 +1,111 @@
+"""Real vLLM engines, on loopback, with usage reporting off."""
+
+import gc
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "PYTHONPATH": str(Path(__file__).parents[1]),
+}
+os.environ.update(ENVIRONMENT)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+from kvcompress.connectors.vllm import transfer_config  # noqa: E402
+from kvcompress.connectors.vllm.offline import WorkerCalls  # noqa: E402
+
+BLOCK = 32
+ARGUMENTS = {"enforce_eager": True, "max_model_len": 1024, "block_size": BLOCK, "kv_cache_memory_bytes": 64 << 20}
+ON_RANKS = {"distributed_executor_backend": "mp", "worker_cls": "support.vllm_worker.Worker"}
+# vLLM's CPU kernels take no narrower heads.
+WIDE = {"hidden_size": 128, "head_dim": 32}
+
+
+class Engine:
+    def __init__(self, llm):
+        self.llm = llm
+        self.scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        self.connector = self.scheduler.connector.scheduler
+
+    def sampling(self, tokens=8, wishes=None, **options):
+        from vllm import SamplingParams
+
+        extra = None if wishes is None else {"kv_transfer_params": {"kvcompress": wishes}}
+        return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, extra_args=extra, **options)
+
+    def run_all(self, prompts, salt=None, lora=None, **options):
+        """Each prompt's result. Saves are done on return, and vLLM's own prefix cache is kept."""
+        requests = [{"prompt_token_ids": _listed(ids)} | ({"cache_salt": salt} if salt else {}) for ids in prompts]
+        before = self.counts["hit_tokens"]
+        results = self.llm.generate(requests, self.sampling(**options), use_tqdm=False, lora_request=lora)
+        self.loaded = self.counts["hit_tokens"] - before
+        self.llm.collective_rpc("kvcompress_flush")
+        return results
+
+    def run(self, ids, fresh=True, **options):
+        """The reply. `loaded` is then what the connector loaded, and `computed` what vLLM computed of the prompt."""
+        if fresh:
+            assert self.llm.reset_prefix_cache()
+        (result,) = self.run_all([ids], **options)
+        self.computed = len(ids) - result.num_cached_tokens
+        return list(result.outputs[0].token_ids)
+
+    @property
+    def counts(self):
+        return self.connector.counts
+
+    @property
+    def worker(self):
+        """Of an engine with one rank."""
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        return get_kv_transfer_group().worker
+
+    def assert_nothing_left(self):
+        self.llm.llm_engine.step()
+        assert not self.connector.tracked and not self.scheduler.requests
+        pool = self.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # one is vLLM's null block
+
+
+@contextmanager
+def engine(model, stores, arguments=(), transfer=(), **options):
+    """One at a time in a process."""
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+
+    llm = None
+    try:
+        llm = LLM(
+            str(model),
+            kv_transfer_config=transfer_config(stores, **options) | dict(transfer),
+            worker_extension_cls=f"{WorkerCalls.__module__}.WorkerCalls",
+            **{"dtype": "float32"} | ARGUMENTS | dict(arguments),
+        )
+        yield Engine(llm)
+    finally:
+        if llm:
+            llm.llm_engine.engine_core.shutdown()
+        ensure_kv_transfer_shutdown()
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def greedy(model, ids, tokens=8):
+    """Transformers' reply, with no cache of ours."""
+    output = model.generate(torch.as_tensor(ids)[None], max_new_tokens=tokens, do_sample=False, eos_token_id=None)
+    return output[0, len(ids) :].tolist()
+
+
+def _listed(ids):
+    return torch.as_tensor(ids).tolist()
