@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from kvcompress.connectors.transformers.stored import namespace
     from kvcompress.core.cache import KVCache, Layer
     from kvcompress.core.dump import load_dump, save_dump
+    from kvcompress.core.layout import ModelId
     from kvcompress.core.shards import join, shard
     from kvcompress.eval.data import read_squad
     from kvcompress.eval.runner import evaluate
@@ -43,6 +44,7 @@ __all__ = [
     "Layer",
     "MismatchError",
     "ModelError",
+    "ModelId",
     "Namespace",
     "Profile",
     "ProfileError",
@@ -82,6 +84,7 @@ _MODULES = {
     "connectors.transformers.stored": ("namespace",),
     "core.cache": ("KVCache", "Layer"),
     "core.dump": ("load_dump", "save_dump"),
+    "core.layout": ("ModelId",),
     "core.shards": ("join", "shard"),
     "eval.data": ("read_squad",),
     "eval.runner": ("evaluate",),

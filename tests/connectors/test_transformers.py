@@ -11,6 +11,7 @@ from kvcompress.connectors.transformers.batch import continue_prompts, predict_a
 from kvcompress.connectors.transformers.caches import to_transformers
 from kvcompress.connectors.transformers.forward import cache_argument, forward
 from kvcompress.connectors.transformers.prompts import chat_turn, encode_prompt
+from kvcompress.core.identity import checkpoint_samples, model_digest
 
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 
@@ -188,3 +189,13 @@ def test_a_template_without_a_system_role_gets_the_instruction_in_the_message():
         "[{{ m.content }}]{% endfor %}A:"
     )
     assert chat_turn(models.byte_tokenizer(chat_template=template), "Be brief.") == ("[Be brief.\n\n", "]A:")
+
+
+def test_fused_experts_keep_their_checkpoints_identity_until_they_change(tmp_path):
+    models.build("mixtral", num_local_experts=4).save_pretrained(tmp_path)
+    model, stored = models.load(tmp_path), checkpoint_samples(tmp_path)
+    experts = model.model.layers[1].mlp.experts.down_proj
+    assert experts.ndim == 3 and all(len(sample.shape) < 3 for sample in stored.values())
+    assert kvc.identify(model).digest == model_digest(model.config.to_dict(), stored)
+    experts.data[:2] = experts.data[:2].flip(0)
+    assert kvc.identify(model).digest != model_digest(model.config.to_dict(), stored)

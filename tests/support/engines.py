@@ -3,6 +3,7 @@
 import gc
 import os
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -77,6 +78,17 @@ class Engine:
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # one is vLLM's null block
 
 
+@cache
+def prepare_for_many_engines():
+    """vLLM expects one engine in a process, and starts another process to look at each new architecture."""
+    from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
+
+    registry._run_in_subprocess = lambda call: call()
+    current_platform.register_triton_kernel_overrides()
+    type(current_platform).register_triton_kernel_overrides = lambda *_: None
+
+
 @contextmanager
 def engine(model, stores, arguments=(), transfer=(), **options):
     """One at a time in a process."""
@@ -84,6 +96,7 @@ def engine(model, stores, arguments=(), transfer=(), **options):
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
+    prepare_for_many_engines()
     llm = None
     try:
         llm = LLM(

@@ -26,7 +26,6 @@ class Greeting(KVConnectorHandshakeMetadata):
     namespace: Namespace
     outline: Outline
     whole_windows: bool
-    resumes_prefill: bool  # the backend can compute several tokens on top of a cache
 
 
 class Transfer(NamedTuple):

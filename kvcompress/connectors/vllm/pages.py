@@ -31,13 +31,12 @@ class Pages(NamedTuple):
     cache: PagedCache
     block_sizes: list[int]  # for each cache group. A kernel's blocks may be a fraction of these.
     whole_windows: bool
-    resumes_prefill: bool
 
 
 def find_pages(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], model: ModelId) -> Pages:
     """`config` is the `VllmConfig`, `cache_config` the `KVCacheConfig`, and `tensors` what vLLM registers."""
     layers: dict[int, PagedLayer] = {}
-    whole_windows, backends, probed = False, set(), set()
+    whole_windows, probed = False, set()
     for number, group in enumerate(cache_config.kv_cache_groups):
         for name in group.layer_names:
             attention = config.compilation_config.static_forward_context[name]
@@ -50,11 +49,10 @@ def find_pages(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tenso
             if (kind := (backend, tensors[name].shape, attention.kv_cache_dtype)) not in probed:
                 _probe(backend, attention, tensors[name])
             probed.add(kind)
-            backends.add(backend)
             whole_windows |= layers[index].window is not None and not _drops_whole_entries(group, name)
     cache = PagedCache(layers, model, config.model_config.get_total_num_hidden_layers())
     sizes = [group.kv_cache_spec.block_size for group in cache_config.kv_cache_groups]
-    return Pages(cache, sizes, whole_windows, resumes_prefill="CPU_MLA" not in backends)
+    return Pages(cache, sizes, whole_windows)
 
 
 def _backend_of(name: str, attention: Any) -> str:

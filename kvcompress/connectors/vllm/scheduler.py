@@ -36,7 +36,6 @@ class Scheduler:
     def __init__(self, settings: Settings, transfer_config: Any, manager: Any, greetings: list[Greeting]) -> None:
         """`manager` is vLLM's `KVCacheManager`."""
         self._settings, self._transfer_config, self._manager = settings, transfer_config, manager
-        self._resumes_prefill = all(greeting.resumes_prefill for greeting in greetings)
         windows = (layer.window for layer in greetings[0].namespace.shape.layers.values())
         self._window = min(filter(None, windows), default=0)
         self.lookups, self.counts = Lookups(settings, greetings[0], len(greetings)), Counter[str]()
@@ -67,8 +66,7 @@ class Scheduler:
         if state.found is None and not self._settle_lookup(state):
             return None
         tokens = state.found.tokens if state.found and state.wishes.load else 0
-        usable = self._resumes_prefill or tokens == request.num_tokens - 1
-        state.loading = range(computed, max(tokens if usable else 0, computed))
+        state.loading = range(computed, max(tokens, computed))
         return len(state.loading)
 
     def admit(self, request: Any, external_tokens: int) -> None:

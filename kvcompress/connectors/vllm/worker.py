@@ -51,7 +51,7 @@ class Worker:
         log.info("Caching %s in %s, decoded on %s.", model, ", ".join(t.name for t in opened), self.paged.decodes_on)
 
     def greeting(self) -> Greeting:
-        return Greeting(self.paged.namespace, self.paged.outline, self.paged.whole_windows, self._pages.resumes_prefill)
+        return Greeting(self.paged.namespace, self.paged.outline, self.paged.whole_windows)
 
     def start_loads(self, orders: Orders) -> None:
         self._idle = orders.idle

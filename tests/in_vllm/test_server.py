@@ -1,0 +1,93 @@
+"""Through the OpenAI server, with Redis."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from prometheus_client.parser import text_string_to_metric_families
+from support import engines, models
+from support.engines import greedy
+from support.servers import free_port, wait_until
+
+import kvcompress as kvc
+from kvcompress.connectors.vllm import transfer_config
+
+PROMPTS = [models.random_ids(600, seed) for seed in range(6)]
+
+
+class Client:
+    def __init__(self, port):
+        self._port, self._open = port, urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+
+    def call(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self._port}{path}", data, {"Content-Type": "application/json"}
+        )
+        with self._open(request, timeout=120) as response:
+            return response.read().decode()
+
+    def complete(self, ids, salt, **more):
+        """The reply, and how many of the prompt's tokens were not computed."""
+        body = {"prompt": ids.tolist(), "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        answer = json.loads(self.call("/v1/completions", body | {"cache_salt": salt} | more))
+        cached = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        return answer["choices"][0]["token_ids"], cached
+
+    def metric(self, name):
+        samples = (s for family in text_string_to_metric_families(self.call("/metrics")) for s in family.samples)
+        return sum(sample.value for sample in samples if sample.name == f"vllm:kvcompress_{name}")
+
+
+@contextmanager
+def serving(folder, url):
+    port = free_port()
+    options = {"host": "127.0.0.1", "port": port, "model": folder, "dtype": "float32"} | engines.ARGUMENTS
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--enable-prompt-tokens-details"]
+    command += [f"--{name}" + ("" if value is True else f"={value}") for name, value in options.items()]
+    command += ["--kv-transfer-config", json.dumps(transfer_config(url))]
+    process, client = subprocess.Popen(command, start_new_session=True), Client(port)
+
+    def is_up():
+        assert process.poll() is None, "the server did not start"
+        with suppress(OSError):
+            return client.call("/health") is not None
+
+    try:
+        wait_until(is_up, 240)
+        yield client
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)  # the group that was made for it above
+        process.wait()
+
+
+def test_a_second_server_hits_what_the_first_left_and_outlives_redis(wide_folder, wide, own_server):
+    expected, store = [greedy(wide, ids) for ids in PROMPTS], kvc.Store(own_server.url)
+    with serving(wide_folder, own_server.url) as client:
+        assert [client.complete(ids, "ada") for ids in PROMPTS] == [(reply, 0) for reply in expected]
+        wait_until(lambda: all(store.lookup(kvc.namespace(wide, salt="ada"), ids) == 600 for ids in PROMPTS))
+
+    with serving(wide_folder, own_server.url) as client, ThreadPoolExecutor(12) as pool:
+        assert client.complete(PROMPTS[0], "bob") == (expected[0], 0)
+        assert client.complete(PROMPTS[0], "ada") == (expected[0], 599)
+        assert client.complete(PROMPTS[1], "ada", kv_transfer_params={"kvcompress": {"load": False}}) == (
+            expected[1],
+            0,
+        )
+        wait_until(lambda: client.metric("hit_tokens_total") == 599)
+        assert client.metric("tier_bytes_read_total") > 0
+        assert client.metric("requested_tokens_total") == 2 * 599
+
+        # Redis dies as the first values are asked for, so after some lookups have hit.
+        jobs = [(number, salt) for salt in ("ada", "eve", "kim") for number in range(2, 6)]
+        with own_server.client().monitor() as monitor:
+            replies = [pool.submit(client.complete, PROMPTS[number], salt) for number, salt in jobs]
+            next(seen for seen in monitor.listen() if "GET" in seen["command"].split()[0])
+            own_server.stop()
+        assert [reply.result()[0] for reply in replies] == [expected[number] for number, _ in jobs]
+        wait_until(lambda: client.metric("tier_errors_total") > 0)

@@ -1,0 +1,147 @@
+"""An engine for each way of setting the connector up."""
+
+import logging
+import shutil
+
+import pytest
+import torch
+from support import engines, models
+from support.engines import greedy
+from support.stores import contents
+
+import kvcompress as kvc
+from kvcompress.storage.keys import key_facts
+
+IDS = models.random_ids(600)
+FINE = "transform:step=0.0002"
+
+
+def representations(url):
+    """Whether each entry is derived, by its end."""
+    return {key_facts(key).end: key_facts(key).representation.endswith("-derived") for key in contents(url)}
+
+
+def test_what_is_computed_on_lossy_blocks_is_derived_even_with_no_load(wide_folder, wide, wide_profile, tmp_path):
+    url = str(tmp_path)
+    with engines.engine(wide_folder, url, {"num_gpu_blocks_override": 34}, codec=FINE, profile=wide_profile) as vllm:
+        vllm.run(IDS[:300])
+        assert representations(url) == {256: False, 300: False}
+        assert (vllm.run(IDS[:300], wishes={"save": False}), vllm.loaded) == (greedy(wide, IDS[:300]), 299)
+
+        # It shares nine blocks with the last request, and only the first entry with the store.
+        branch = torch.cat([IDS[:290], models.random_ids(250, 1)])
+        assert (vllm.run(branch, fresh=False), vllm.loaded, vllm.computed) == (greedy(wide, branch), 0, 540 - 288)
+        assert representations(url) == {256: False, 300: False, 512: True, 540: True}
+        assert kvc.Store(url).lookup(kvc.namespace(wide), branch) == 0
+
+        # The same blocks, now with exact values.
+        other = models.random_ids(1000, 2)
+        vllm.run(other[:990], wishes={"save": False})
+        vllm.run(other, fresh=False)
+        assert (vllm.computed, representations(url)[1000]) == (40, False)
+
+
+def test_a_profile_comes_from_the_store_and_is_never_made(wide_folder, wide, wide_profile, home, server):
+    with pytest.raises(kvc.ProfileError, match=f"kvcompress calibrate --model {wide_folder}"):  # noqa: SIM117
+        with engines.engine(wide_folder, server.url, codec=FINE):
+            pass
+    with kvc.Store(server.url, FINE, profile=wide_profile) as store:
+        store.put(kvc.extract(wide, IDS))
+    with engines.engine(wide_folder, server.url, codec=FINE) as vllm:
+        assert (vllm.run(IDS), vllm.loaded) == (greedy(wide, IDS), 599)
+
+
+def test_unsalted_requests_can_be_kept_out_and_a_failing_policy_is_named(wide_folder, tmp_path, caplog):
+    logging.getLogger("vllm").addHandler(caplog.handler)
+    with engines.engine(wide_folder, tmp_path, transfer={"kv_load_failure_policy": "fail"}, require_salt=True) as vllm:
+        vllm.run(IDS)
+        assert not contents(tmp_path)
+        vllm.run(IDS, salt="ada")
+        vllm.run(IDS, salt="ada")
+        assert vllm.loaded == 599
+    logging.getLogger("vllm").removeHandler(caplog.handler)
+    assert '"kv_load_failure_policy": "recompute"' in caplog.text
+
+
+def test_a_consumer_reads_another_dtype_and_saves_nothing(wide_folder, wide, tmp_path):
+    rounded = kvc.extract(wide, IDS[:300], dtype=torch.bfloat16)
+    with kvc.Store(tmp_path) as store:
+        store.put(rounded)
+    expected = kvc.generate(wide, IDS, rounded, max_new_tokens=8, do_sample=False, eos_token_id=None)[0, 600:].tolist()
+    with engines.engine(wide_folder, tmp_path, transfer={"kv_role": "kv_consumer"}, cache_dtype="bfloat16") as vllm:
+        assert (vllm.run(IDS), vllm.loaded) == (expected, 300)
+    assert max(representations(tmp_path)) == 300
+
+
+def test_adapters_are_known_by_their_weights(wide_folder, tmp_path):
+    import peft
+    from vllm.lora.request import LoRARequest
+
+    def adapter(name, seed):
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(r=8, lora_alpha=64, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        peft.get_peft_model(models.load(wide_folder), config).save_pretrained(tmp_path / name)
+        return str(tmp_path / name)
+
+    first, second = LoRARequest("ada", 1, adapter("first", 1)), LoRARequest("ada", 2, adapter("second", 2))
+    renamed = LoRARequest("bob", 3, str(shutil.copytree(first.lora_path, tmp_path / "copy")))
+    with engines.engine(wide_folder, tmp_path / "store", {"enable_lora": True, "dtype": "float16"}) as vllm:
+        replies = []
+        for options in ({}, {"salt": "ada"}, {"lora": first}, {"lora": second}):
+            replies.append(vllm.run(IDS, tokens=3, **options))
+            assert vllm.loaded == 0
+        assert replies[0] != replies[2] != replies[3]
+        assert (vllm.run(IDS, tokens=3, lora=renamed), vllm.loaded) == (replies[2], 599)
+
+        before = contents(tmp_path / "store")
+        adapter("first", 3)  # the workers still have the old weights under its id
+        vllm.run(models.random_ids(300, 5), lora=first)
+        assert contents(tmp_path / "store") == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "reason"),
+    [
+        ({"load_format": "dummy"}, {}, '"model_id"'),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}},
+            {},
+            "specul",
+        ),
+        ({}, {"kv_connector_extra_config": {"store": "memory://"}}, "unknown field `store`"),
+        ({}, {"kv_connector_extra_config": {"stores": ["memory://"], "codec": "zip"}}, "unknown codec 'zip'"),
+    ],
+)
+def test_start_up_stops_with_the_reason(wide_folder, arguments, options, reason):
+    with pytest.raises(kvc.KVCompressError, match=reason), engines.engine(wide_folder, "memory://", arguments, options):
+        pass
+
+
+def test_an_unknown_backend_stops_start_up_with_its_name(wide_folder, monkeypatch):
+    from kvcompress.connectors.vllm import pages
+
+    monkeypatch.delitem(pages._LAYOUTS, "CPU_ATTN (vec)")
+    with pytest.raises(kvc.UnsupportedError, match="backend CPU_ATTN"), engines.engine(wide_folder, "memory://"):
+        pass
+
+
+def test_a_layout_of_the_right_shape_and_other_contents_stops_start_up(wide_folder, monkeypatch):
+    from kvcompress.connectors.vllm import pages
+
+    monkeypatch.setitem(pages._LAYOUTS, "CPU_ATTN (vec)", "gpu")
+    with pytest.raises(kvc.UnsupportedError, match="not write the gpu"), engines.engine(wide_folder, "memory://"):
+        pass
+
+
+def test_other_weights_or_settings_under_one_name_miss(wide_folder, tmp_path):
+    folder = shutil.copytree(wide_folder, tmp_path / "model")
+    for arguments, seed, loaded in [
+        ({}, 0, 0),
+        ({"hf_overrides": {"rms_norm_eps": 0.1}}, 0, 0),
+        ({}, 1, 0),
+        ({}, 0, 599),
+    ]:
+        models.save_tiny_llama(folder, seed, **engines.WIDE)
+        with engines.engine(folder, tmp_path / "store", arguments) as vllm:
+            vllm.run(IDS)
+            assert vllm.loaded == loaded
