@@ -26,13 +26,13 @@ class WriteQueue:
         self._finished = 0
         self._changed = threading.Condition()
 
-    def submit(self, size: int, make: Callable[[], Job], block: bool) -> bool:
+    def submit(self, size: int, make: Callable[[], Job], block: bool, overfill: bool = False) -> bool:
         """Calls `make` only once there is room, so the copies that it makes are within the bound too.
 
         A job larger than the whole queue goes in alone. Returns False if there is no room and `block` is not set.
         """
         with self._changed:
-            if size and not self._changed.wait_for(
+            if not overfill and not self._changed.wait_for(
                 lambda: not self.bytes or self.bytes + size <= self.limit, None if block else 0
             ):
                 return False
@@ -50,6 +50,10 @@ class WriteQueue:
         if idle:
             in_background(self._drain, finish_before_exit=True)
         return True
+
+    def wait_for_room(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.bytes < self.limit)
 
     def wait(self, chain: Chain | None = None, timeout: float | None = None) -> bool:
         """Waits for the jobs that are queued now: all, or those that store a part of `chain`."""

@@ -84,3 +84,10 @@ def test_a_wrong_engine_argument_is_wrong_usage(wide_folder, tmp_path, arguments
     common = ["extract", "--model", wide_folder, "--prompt-file", tmp_path / "prompt", "-o", tmp_path / "out"]
     result = run(*common, "--engine", "vllm", "--engine-arg", arguments)
     assert (result.status, message in result.err, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_extract_does_not_pass_rounded_values_for_wider_ones(wide_folder, tmp_path):
+    (tmp_path / "prompt").write_text(models.TEXT)
+    common = ["extract", "--model", wide_folder, "--prompt-file", tmp_path / "prompt", "-o", tmp_path / "out"]
+    result = run(*common, "--dtype", "float16", "--cache-dtype", "float32", *engine_options())
+    assert (result.status, "narrower than --cache-dtype" in result.err) == (2, True)

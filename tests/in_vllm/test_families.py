@@ -62,9 +62,7 @@ def test_each_engine_goes_on_from_the_others_cache(model_type, tmp_path):
 
         store.put(ours)
         store.flush()
-        assert vllm.run(IDS, tokens=4) == expected
-        # vLLM keeps blocks for all of a chunked layer, and Transformers' cache has only its end.
-        assert vllm.loaded == (0 if model_type == "llama4_text" else 599)
+        assert (vllm.run(IDS, tokens=4), vllm.loaded) == (expected, 599)
         assert (vllm.run(IDS, tokens=4, salt="vllm"), vllm.loaded) == (expected, 599)
 
 

@@ -21,8 +21,9 @@ def test_two_by_two_ranks_and_one_load_each_others_caches(wide_folder, wide, wid
         with engines.engine(wide_folder, url, **options) as vllm:
             vllm.run(OTHER, salt=salt)
 
-    ranks = ON_RANKS | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_num_batched_tokens": 400}
-    with engines.engine(wide_folder, stores, ranks, **options) as vllm:
+    ranks = ON_RANKS | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_num_batched_tokens": 520}
+    # Each step's save overfills this queue. A stage that waited for room would keep the next from its turn.
+    with engines.engine(wide_folder, stores, ranks, queue_size="1kB", wait_to_save=True, **options) as vllm:
         for salt in ("exact", "lossy"):
             assert (vllm.run(OTHER, salt=salt), vllm.loaded) == (greedy(wide, OTHER), 599)
         assert (vllm.run(IDS), vllm.loaded) == (greedy(wide, IDS), 0)

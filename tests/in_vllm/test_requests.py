@@ -117,8 +117,9 @@ def test_a_request_can_opt_out(vllm, url, ids):
     assert vllm.loaded == 599
 
 
-def test_prompt_logprobs_cover_a_stored_prompt(vllm, wide, ids):
-    vllm.run(ids)
+def test_prompt_logprobs_cover_a_stored_prompt(vllm, wide, url, ids):
+    vllm.run(ids[:100], tokens=1, prompt_logprobs=0)
+    assert ends(url) == [100]
     (result,) = vllm.run_all([ids], prompt_logprobs=0)
     found = [row[token].logprob for row, token in zip(result.prompt_logprobs[1:], ids[1:].tolist(), strict=True)]
     expected = wide(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
@@ -244,6 +245,14 @@ def test_a_preempted_request_resumes_from_the_store(vllm, wide, ids):
     assert vllm.counts["hit_tokens"] > hits
     assert replies == {str(number): greedy(wide, prompt, 400) for number, prompt in enumerate(prompts)}
     vllm.llm.collective_rpc("kvcompress_flush")
+
+
+def test_a_callers_own_exception_does_not_stop_saves(vllm, url, ids):
+    try:
+        raise KeyError
+    except KeyError:
+        vllm.run(ids)
+    assert ends(url)[-1] == 600
 
 
 def test_an_altered_cache_gives_other_tokens(vllm, wide, url, ids):

@@ -96,6 +96,7 @@ def test_adapters_are_known_by_their_weights(wide_folder, tmp_path):
         before = contents(tmp_path / "store")
         adapter("first", 3)  # the workers still have the old weights under its id
         vllm.run(models.random_ids(300, 5), lora=first)
+        vllm.run(models.random_ids(300, 6), lora=LoRARequest("ada", 4, first.lora_path))  # and its blocks, by name
         assert contents(tmp_path / "store") == before
 
 

@@ -64,7 +64,8 @@ class PagedStore:
         scaled = [name for name in self._peers.share(cache.scaled_type, str | None) if name and dtype is None]
         self._dtype = torch.bfloat16 if scaled else dtype
         self.part = cache.shape(self._dtype)
-        self._rounded = not scaled and (cache.scaled_type is not None or is_narrower(cache.shape(), self.part))
+        # Blocks that are narrower than what is stored make every save a derived one.
+        self.rounds = not scaled and (cache.scaled_type is not None or is_narrower(cache.shape(), self.part))
         if scaled:
             variant = json.dumps([variant, f"scaled {scaled[0]}"])
 
@@ -97,17 +98,19 @@ class PagedStore:
         *,
         salt: str | None = None,
         adapter: str | None = None,
+        after: Any = None,
     ) -> Loaded:
         """Fills the positions from `start` to `end`, one frame at a time, and returns once they can be read.
 
         If entries were lost since the lookup, the result ends sooner, and the rest must be computed. Layers with a
-        window are then no use at all, since the blocks for the earlier end may be gone.
+        window are then no use at all, since the blocks for the earlier end may be gone. On a thread of its own, give
+        the engine thread's `mark_stream()` as `after`: a save may still be reading blocks that were just freed.
         """
         ids = _checked_ids(token_ids, start, end)
         # A tier of our own takes whole pieces only, so another stage's layers are fetched too.
         wanted = Wanted(None if self._store.has_private_tier else self.part.layers, start, self.whole_windows)
         sink = _BlockSink(self._cache, self.part, where, range(start, end), self.decodes_on)
-        with _side_stream(self._cache.device):
+        with _side_stream(self._cache.device, after or self.mark_stream()):
             match = self._store.read_into(sink, namespace_for(self.namespace, salt, adapter), ids, end, wanted)
         has_windows = any(layer.window for layer in self.namespace.shape.layers.values())
         if match.tokens <= start or (has_windows and match.tokens < end):
@@ -124,13 +127,15 @@ class PagedStore:
         lossy: bool = False,
         salt: str | None = None,
         adapter: str | None = None,
-        block: bool = False,
+        may_drop: bool = True,
         owner: int = 0,
     ) -> bool:
         """Copies the positions from `start` to `end` to the host. Joining and encoding go on in the background.
 
         `start` is a multiple of 256, or where a stored prefix ends. With the queue full, the rest is dropped and the
-        result is False, unless `block` is set. The rank `owner`, counted round, writes the tiers that all share.
+        result is False, or without `may_drop` the queue is overfilled. It never waits: a later pipeline
+        stage may need this step's results before it can take part. The rank `owner`, counted round, writes the tiers
+        that all share.
         """
         if self._lacking:
             raise InputError(f"no rank holds {self._lacking}, so nothing can be saved; give all ranks as peers")
@@ -139,17 +144,28 @@ class PagedStore:
 
         def copy(part: Layout) -> Job:
             found = self._cache.gather(where, part.start, part.end, dtype=self._dtype, device=_CPU, wait=False)
-            marked = KVCache.of(msgspec.structs.replace(found.layout, lossy=lossy or self._rounded), found.layers)
-            return Job(partial(finish, marked, _event_on(self._cache.device)))
+            marked = KVCache.of(msgspec.structs.replace(found.layout, lossy=lossy or self.rounds), found.layers)
+            return Job(partial(finish, marked, self.mark_stream()))
 
         queued = True
         # Cut by the whole model's size, so that every rank cuts alike.
         for part in slices(_filled(self.namespace.shape, start, end), min(self._saves.limit // 4, _LARGEST_SLICE)):
             size = _filled(self.part, part.start, part.end).nbytes
-            if not (queued := queued and self._saves.submit(size, partial(copy, part), block)):
+            if not (queued := queued and self._saves.submit(size, partial(copy, part), False, not may_drop)):
                 self._store.note_dropped_write()
-                self._saves.submit(0, lambda: Job(partial(finish, None, None)), block)  # the other ranks must hear
+                self._saves.submit(
+                    0, lambda: Job(partial(finish, None, None)), False, True
+                )  # the other ranks must hear
         return queued
+
+    def wait_for_room(self) -> None:
+        """For an engine that drops no saves, before a step's first."""
+        self._saves.wait_for_room()
+
+    def mark_stream(self) -> Any:
+        """An event for the work that this thread has queued on the device so far, if the device has streams."""
+        device = self._cache.device
+        return torch.get_device_module(device).current_stream(device).record_event() if _has_streams(device) else None
 
     def flush(self, timeout: float | None = None) -> bool:
         """Waits for this rank's share of the saves. False if `timeout` passed first."""
@@ -202,18 +218,15 @@ def _has_streams(device: torch.device) -> bool:
 
 
 @contextmanager
-def _side_stream(device: torch.device) -> Iterator[None]:
-    """So that a load does not queue behind the forward pass."""
+def _side_stream(device: torch.device, after: Any) -> Iterator[None]:
+    """So that a load and later forward passes do not queue behind each other."""
     if not _has_streams(device):
         yield
         return
     module = torch.get_device_module(device)
     with module.device(device), module.stream(stream := module.Stream(device)):
+        stream.wait_event(after)
         try:
             yield
         finally:
             stream.synchronize()
-
-
-def _event_on(device: torch.device) -> Any:
-    return torch.get_device_module(device).current_stream(device).record_event() if _has_streams(device) else None

@@ -15,6 +15,7 @@ _Stamp = list[tuple[Path, int, int]]
 class Adapters:
     def __init__(self) -> None:
         self._known: dict[int, tuple[_Stamp, str | None]] = {}  # by vLLM's id for the adapter
+        self._stamps: dict[tuple[str, str], _Stamp] = {}  # by name and path
         self._folders: dict[str, Path] = {}
         self._lock = threading.Lock()
 
@@ -28,8 +29,9 @@ class Adapters:
             except OSError:
                 stamp = []
             first, digest = self._known.get(lora.lora_int_id, ([], "unread"))
-            if digest is not None and (not stamp or stamp != first):
-                # Workers keep an adapter by its id, and read it again whenever they have dropped it.
+            # Workers keep an adapter by its id, and vLLM's prefix cache knows it by its name and path.
+            named = self._stamps.setdefault((lora.lora_name, lora.lora_path), stamp)
+            if digest is not None and not (stamp and stamp == first == named):
                 cause = "have changed" if first else "cannot be read on the scheduler's host"
                 log.warning("Requests for the adapter %s bypass the store: its files %s.", lora.lora_name, cause)
                 self._known[lora.lora_int_id] = stamp, None

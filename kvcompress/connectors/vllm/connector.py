@@ -63,7 +63,8 @@ class KVCompressConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         # vLLM also calls this while a failed forward pass unwinds, with blocks half written.
-        if sys.exception() is None:
+        caught_in = getattr(sys.exception(), "__traceback__", None)
+        if caught_in is None or not caught_in.tb_frame.f_globals["__name__"].startswith("vllm."):
             self.worker.save(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:

@@ -31,28 +31,29 @@ class Identity(NamedTuple):
 
 
 def identify(model_config: Any, load_config: Any, settings: Settings) -> Identity:
-    """The arguments are vLLM's `ModelConfig` and `LoadConfig`. A user's `model_id` stands for weights and config."""
+    """The arguments are vLLM's `ModelConfig` and `LoadConfig`."""
     text, differences = model_config.hf_text_config, {}
-    exchanged = text.model_type in EXCHANGEABLE if settings.exchange is None else settings.exchange
-    if not exchanged:
-        differences[ENGINE_ONLY] = True
+    # vLLM chooses a dynamic RoPE's frequencies once, by its longest length.
+    unusual = has_dynamic_rope(text) or model_config.hf_overrides or model_config.using_transformers_backend()
+    if not (text.model_type in EXCHANGEABLE and not unusual if settings.exchange is None else settings.exchange):
+        differences[ENGINE_ONLY] = "transformers" if model_config.using_transformers_backend() else "native"
         log.info("Caches of this %s model are kept apart from Transformers'; see `exchange`.", text.model_type)
-    if has_dynamic_rope(text):  # vLLM chooses the frequencies once, by this length
+    if has_dynamic_rope(text):
         differences["max_model_len"] = model_config.max_model_len
-    if settings.model_id is not None:
-        digest = settings.model_id
-    else:
-        digest = _checkpoint_digest(model_config, load_config)
-        if model_config.hf_overrides:
-            differences["config"] = text.to_dict() | {"_name_or_path": None, "transformers_version": None}
-        if model_config.quantization:
-            differences["quantization"] = model_config.quantization
+    if model_config.hf_overrides:
+        differences["config"] = text.to_dict() | {"_name_or_path": None, "transformers_version": None}
+    if model_config.quantization:
+        differences["quantization"] = model_config.quantization
+    digest = settings.model_id or _checkpoint_digest(model_config, load_config)
     variant = json.dumps(differences, sort_keys=True, default=str) if differences else None
     return Identity(ModelId(model_config.model, digest), variant)
 
 
-def channel_orders(text_config: Any, key_width: int, value_width: int) -> dict[str, torch.Tensor]:
+def channel_orders(model_config: Any, key_width: int, value_width: int) -> dict[str, torch.Tensor]:
     """vLLM's channel for each of Transformers', where one engine moves RoPE's pairs and the other does not."""
+    text_config = model_config.hf_text_config
+    if model_config.using_transformers_backend():
+        return {}
     if text_config.model_type == "llama4_text":
         return {"key": torch.arange(key_width).view(2, -1).T.flatten()}
     if text_config.model_type == "deepseek_v3" and getattr(text_config, "rope_interleave", True):

@@ -13,6 +13,7 @@ from kvcompress.connectors.paged.hooks import namespace_for
 from kvcompress.connectors.vllm.adapters import Adapters
 from kvcompress.connectors.vllm.messages import Greeting
 from kvcompress.connectors.vllm.settings import Settings, log
+from kvcompress.connectors.vllm.versions import needs_whole_prompt
 from kvcompress.core.quantities import parse_duration
 from kvcompress.storage.finder import Finder, Found
 
@@ -45,8 +46,7 @@ def wishes_of(request: Any, settings: Settings, transfer_config: Any) -> Wishes:
     except (TypeError, ValueError) as error:
         log.warning("A request bypasses the store, since its kv_transfer_params are wrong: %s", error)
         return BYPASS
-    # Prompt logprobs need every position computed, which is what the last flag says.
-    load = asked.load and transfer_config.is_kv_consumer and not request.skip_reading_prefix_cache
+    load = asked.load and transfer_config.is_kv_consumer and not needs_whole_prompt(request)
     return Wishes(load, asked.save and transfer_config.is_kv_producer)
 
 
@@ -72,6 +72,10 @@ class Lookups:
 
     def start(self, request: Any, ids: NDArray[np.int64] | None) -> Lookup:
         """Without `ids`, only the request's adapter is worked out."""
+        if ids is None and request.lora_request is None:
+            known: Future[Answer | None] = Future()
+            known.set_result(self._look(None, None, None, self._era))
+            return Lookup(known, 0)
         answer = self._threads.submit(self._look, request.lora_request, request.cache_salt or None, ids, self._era)
         self._pending.add(answer)
         answer.add_done_callback(self._pending.discard)
@@ -100,14 +104,13 @@ class Lookups:
         self.finder.close()
 
     def _look(self, lora: Any, salt: str | None, ids: NDArray[np.int64] | None, era: str | None) -> Answer | None:
-        try:
-            digest = None if lora is None else self._adapters.digest(lora)
-            if lora is not None and digest is None:
-                return None
-            adapter = digest if era is None else f"{digest} since {era}"
-            if ids is None:
-                return Answer(adapter, Found())
-            namespace = namespace_for(self._greeting.namespace, salt, adapter)
-            return Answer(adapter, self.finder.lookup(namespace, ids, len(ids) - 1, self._greeting.whole_windows))
-        finally:
-            self._last_ended = time.monotonic()
+        digest = None if lora is None else self._adapters.digest(lora)
+        if lora is not None and digest is None:
+            return None
+        adapter = digest if era is None else f"{digest} since {era}"
+        if ids is None:
+            return Answer(adapter, Found())
+        namespace = namespace_for(self._greeting.namespace, salt, adapter)
+        found = self.finder.lookup(namespace, ids, len(ids) - 1, self._greeting.whole_windows)
+        self._last_ended = time.monotonic()
+        return Answer(adapter, found)

@@ -26,7 +26,7 @@ from kvcompress.storage.store import Store
 
 _OURS = ("model", "dtype", "revision", "trust_remote_code", "worker_extension_cls", "max_logprobs", "logprobs_mode")
 NOT_EXCHANGEABLE = (
-    "this type of model's cache has not been compared between vLLM and Transformers, and may differ; if you know that "
+    "with this type of model or these settings, vLLM's cache may differ from Transformers'; if you know that "
     """it does not, add --engine-arg 'kv_transfer_config={"kv_connector_extra_config": {"exchange": true}}'"""
 )
 
@@ -35,6 +35,7 @@ class _Rank(NamedTuple):
     part: Layout
     shape: Layout
     variant: str | None
+    rounds: bool
 
 
 class WorkerCalls:
@@ -45,7 +46,7 @@ class WorkerCalls:
 
     def kvcompress_describe(self) -> bytes:
         paged = _paged_store()
-        return msgspec.msgpack.encode(_Rank(paged.part, paged.namespace.shape, paged.namespace.adapter))
+        return msgspec.msgpack.encode(_Rank(paged.part, paged.namespace.shape, paged.namespace.adapter, paged.rounds))
 
 
 def _paged_store() -> Any:
@@ -65,9 +66,10 @@ class Offline:
         last = ranks[-1].part.layers.keys()
         self.parts = [
             msgspec.structs.replace(part, layers=part.layers | bare) if part.layers.keys() == last else part
-            for part, _, _ in ranks
+            for part, *_ in ranks
         ]
         self.namespace = Namespace.of(ranks[0].shape, adapter=ranks[0].variant)
+        self._rounds = any(rank.rounds for rank in ranks)
         self._store, self._salts = Store(url, "none"), map(str, range(2**62))
 
     @property
@@ -89,6 +91,8 @@ class Offline:
         """Each of `parts` of the prompt's cache, in turn; None is the whole."""
         if len(ids) >= self.context_length:
             raise InputError(f"the prompt's {len(ids)} tokens and one more pass vLLM's {self.context_length} positions")
+        if self._rounds:
+            raise UsageError("vLLM's own cache is narrower than --cache-dtype, so it has no such values to give")
         salt = next(self._salts)
         self.generate([ids], salt, {"load": False}, max_tokens=1)
         self.llm.collective_rpc("kvcompress_flush")

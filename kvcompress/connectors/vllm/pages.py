@@ -7,11 +7,11 @@ import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import ChunkedLocalAttentionSpec, SlidingWindowSpec
 
 from kvcompress.connectors.paged import Blocks, PagedCache, PagedLayer, paged_layer
 from kvcompress.connectors.vllm.identity import channel_orders
 from kvcompress.connectors.vllm.settings import log
+from kvcompress.connectors.vllm.versions import block_sizes, frees_blocks_outside_window
 from kvcompress.core.errors import UnsupportedError
 from kvcompress.core.layout import ModelId
 from kvcompress.storage.keys import ENTRY_TOKENS
@@ -23,20 +23,21 @@ _LAYOUTS = {
     **dict.fromkeys(("FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV"), "gpu"),
     **dict.fromkeys(("CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"), "latent"),
 }
+_UNUSUAL = {"PrefillPrefixLMAttention", "CrossAttention", "RSWAAttention", "StaticSinkAttention"}
 _PLAIN_TYPES = ("auto", "float16", "bfloat16", "float32")
 _FP8_TYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
 
 class Pages(NamedTuple):
     cache: PagedCache
-    block_sizes: list[int]  # for each cache group. A kernel's blocks may be a fraction of these.
+    block_sizes: list[int]  # for each cache group
     whole_windows: bool
 
 
 def find_pages(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], model: ModelId) -> Pages:
     """`config` is the `VllmConfig`, `cache_config` the `KVCacheConfig`, and `tensors` what vLLM registers."""
     layers: dict[int, PagedLayer] = {}
-    whole_windows, probed = False, set()
+    whole_windows, probed, sizes = False, set(), block_sizes(cache_config)
     for number, group in enumerate(cache_config.kv_cache_groups):
         for name in group.layer_names:
             attention = config.compilation_config.static_forward_context[name]
@@ -49,13 +50,17 @@ def find_pages(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tenso
             if (kind := (backend, tensors[name].shape, attention.kv_cache_dtype)) not in probed:
                 _probe(backend, attention, tensors[name])
             probed.add(kind)
-            whole_windows |= layers[index].window is not None and not _drops_whole_entries(group, name)
+            # Any block that a load gets may enter vLLM's prefix cache and serve a shorter prompt, so it must be
+            # filled. The entries that a window needs are enough only if it gets none before them.
+            within_entries = frees_blocks_outside_window(group, name) and ENTRY_TOKENS % sizes[number] == 0
+            whole_windows |= layers[index].window is not None and not within_entries
     cache = PagedCache(layers, model, config.model_config.get_total_num_hidden_layers())
-    sizes = [group.kv_cache_spec.block_size for group in cache_config.kv_cache_groups]
     return Pages(cache, sizes, whole_windows)
 
 
 def _backend_of(name: str, attention: Any) -> str:
+    if unusual := _UNUSUAL.intersection(kind.__name__ for kind in type(attention).__mro__):
+        raise UnsupportedError(f"{name} is a {unusual.pop()}, whose cache does not follow from a prefix's tokens alone")
     backend: str = attention.get_attn_backend().get_name()
     if backend == "CPU_ATTN":
         backend += f" ({attention.isa})"
@@ -91,7 +96,7 @@ def _layer(config: Any, backend: str, attention: Any, memory: torch.Tensor, grou
         _as_floats(memory, kind),
         key_width=widths[0],
         scales=scales if kind in _FP8_TYPES else (1.0, 1.0),
-        channels=channel_orders(config.model_config.hf_text_config, *widths),
+        channels=channel_orders(config.model_config, *widths),
         first_head=get_tensor_model_parallel_rank() * total_heads // config.parallel_config.tensor_parallel_size,
         total_heads=total_heads,
         window=getattr(attention, "attention_chunk_size", None) or getattr(attention, "sliding_window", None),
@@ -111,15 +116,6 @@ def _as_floats(memory: torch.Tensor, kind: str) -> torch.Tensor:
     if kind not in _FP8_TYPES:
         return memory
     return memory.view(torch.float8_e5m2 if kind == "fp8_e5m2" else current_platform.fp8_dtype())
-
-
-def _drops_whole_entries(group: Any, name: str) -> bool:
-    """Whether a load gets no block before the entries that the window needs.
-
-    Any block that it does get may enter vLLM's prefix cache and serve a shorter prompt, so it must be filled.
-    """
-    spec = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
-    return isinstance(spec, SlidingWindowSpec | ChunkedLocalAttentionSpec) and ENTRY_TOKENS % spec.block_size == 0
 
 
 @torch.inference_mode()

@@ -13,6 +13,7 @@ from kvcompress.connectors.vllm.lookups import BYPASS, Lookup, Lookups, Wishes, 
 from kvcompress.connectors.vllm.lossy_blocks import Held, LossyBlocks
 from kvcompress.connectors.vllm.messages import IDLE_WAIT, Greeting, Orders, Report, Transfer
 from kvcompress.connectors.vllm.settings import Settings
+from kvcompress.connectors.vllm.versions import block_sizes
 from kvcompress.storage.finder import Found
 from kvcompress.storage.keys import ENTRY_TOKENS
 
@@ -40,7 +41,7 @@ class Scheduler:
         self._window = min(filter(None, windows), default=0)
         self.lookups, self.counts = Lookups(settings, greetings[0], len(greetings)), Counter[str]()
         self.tracked: dict[str, _Tracked] = {}
-        self._lossy = LossyBlocks([group.kv_cache_spec.block_size for group in manager.kv_cache_config.kv_cache_groups])
+        self._lossy = LossyBlocks(block_sizes(manager.kv_cache_config))
         self._loads: list[Transfer] = []
         self._owners = count()
         self._awaits_report = False
@@ -125,7 +126,7 @@ class Scheduler:
             state.wishes = BYPASS
 
     def _settle_lookup(self, state: _Tracked) -> bool:
-        if state.lookup is None and not self._awaits_report:
+        if state.lookup is None and not (self._awaits_report and state.wishes.load):
             state.lookup = self.lookups.start(state.request, _ids_of(state.request) if state.wishes.load else None)
         if state.lookup is None or not self.lookups.has_ended(state.lookup):
             return False
@@ -140,6 +141,8 @@ class Scheduler:
     def _due(self, state: _Tracked, computed: int) -> range:
         """Whole entries, and the rest of the prompt. It begins with an entry, in case a short one has been lost."""
         request = state.request
+        if state.wishes.save and state.found is None:  # vLLM does not wait for a request that may not load
+            self._settle_lookup(state)
         if not state.wishes.save or state.found is None:
             return range(0)
         # Decoded values are never encoded again just to fill another tier.

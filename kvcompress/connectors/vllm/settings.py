@@ -59,6 +59,8 @@ def require_supported(config: Any, cache_config: Any) -> None:
     parallel = config.parallel_config
     reasons = {
         "a hybrid model: its recurrent state has another form in vLLM, and is not saved": cache_config.has_mamba_layers,
+        "a model that attends to later tokens too": getattr(config.model_config.hf_text_config, "is_causal", True)
+        is False,
         "cache layers of mixed precision: a reused block's stale bytes could be read as NaN": (
             cache_config.has_mixed_precision_kv_cache
         ),

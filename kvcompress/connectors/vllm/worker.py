@@ -13,6 +13,7 @@ from kvcompress.connectors.vllm.messages import IDLE_WAIT, Greeting, Orders, Rep
 from kvcompress.connectors.vllm.pages import find_pages
 from kvcompress.connectors.vllm.settings import Settings, log
 from kvcompress.core.dtypes import torch_dtype
+from kvcompress.core.errors import UnsupportedError
 from kvcompress.core.quantities import parse_duration
 from kvcompress.storage.registry import open_urls
 from kvcompress.storage.store import Store
@@ -28,6 +29,10 @@ class Worker:
         self._pages, self._settings = find_pages(config, cache_config, tensors, model), settings
         opened = open_urls(settings.urls, parse_duration(settings.timeout))
         self._memory = {n: found.tier for n, found in enumerate(opened) if isinstance(found.tier, MemoryTier)}
+        if private := [
+            found.name for n, found in enumerate(opened) if not (found.tier.persistent or n in self._memory)
+        ]:
+            raise UnsupportedError(f"the scheduler cannot learn what {private[0]} holds inside a worker; use memory://")
         for tier in self._memory.values():
             tier.take_changes()
         self.store = Store(opened, settings.codec, profile=settings.profile, queue_size=settings.queue_size)
@@ -44,6 +49,10 @@ class Worker:
             whole_windows=self._pages.whole_windows,
             device_memory=settings.device_memory,
         )
+        if self.paged.rounds:
+            log.warning(
+                "The blocks are narrower than cache_dtype, so only a store with a lossy codec reads what is saved."
+            )
         self._threads = ThreadPoolExecutor(_LOAD_THREADS, "kvcompress-load")
         self._loads: dict[Future[Loaded], Transfer] = {}
         self._lossy: set[str] = set()
@@ -56,10 +65,13 @@ class Worker:
     def start_loads(self, orders: Orders) -> None:
         self._idle = orders.idle
         for load in orders.loads:
+            options = {"salt": load.salt, "adapter": load.adapter, "after": self.paged.mark_stream()}
             arguments = load.token_ids, self._places(load), load.start, load.end
-            self._loads[self._threads.submit(self.paged.load, *arguments, salt=load.salt, adapter=load.adapter)] = load
+            self._loads[self._threads.submit(self.paged.load, *arguments, **options)] = load
 
     def save(self, orders: Orders) -> None:
+        if orders.saves and self._settings.wait_to_save:
+            self.paged.wait_for_room()
         for save in orders.saves:
             self.paged.save(
                 save.token_ids,
@@ -69,7 +81,7 @@ class Worker:
                 lossy=save.lossy,
                 salt=save.salt,
                 adapter=save.adapter,
-                block=self._settings.wait_to_save,
+                may_drop=not self._settings.wait_to_save,
                 owner=save.owner,
             )
 
