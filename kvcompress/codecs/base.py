@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -34,7 +35,7 @@ class Codec(ABC):
     settings_type: ClassVar[type[Settings]] = Settings
 
     def __init__(self, settings: Any = None, profile: Profile | None = None) -> None:
-        self.settings = settings or self.settings_type()
+        self.settings: Any = settings or self.settings_type()
         self.profile = profile
 
     @property
@@ -42,6 +43,15 @@ class Codec(ABC):
         """The spelling that frames carry: every setting written out, so that equal codecs spell alike."""
         items = [f"{key}={value}" for key, value in msgspec.structs.asdict(self.settings).items() if value is not None]
         return f"{self.name}:{','.join(items)}" if items else self.name
+
+    @property
+    def exact_tokens(self) -> int:
+        """How many of a cache's last tokens are kept out of this codec, and stored exactly."""
+        return 0
+
+    def fitted(self, raw_bytes: int, size_with: Callable[[Codec], int]) -> Codec:
+        """The codec to write a whole cache with. One that aims at a size tries others here, each at full cost."""
+        return self
 
     def layer_groups(self, layout: Layout) -> list[tuple[int, ...]]:
         """The layers that share frames, among those with per-token tensors. Raises if this cache cannot be coded."""

@@ -2,8 +2,9 @@
 
 import io
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import torch
 from msgspec.structs import replace
@@ -57,6 +58,16 @@ def load(path: PathLike, *, profile: ProfileLike | None = None, device: torch.de
 
 def write_compressed(file: BinaryIO, source: CacheSource, codec: Codec, frame_tokens: int = FRAME_TOKENS) -> int:
     """Holds one frame in memory at a time. Returns the bytes written."""
+    size_with = partial(_write, cast(BinaryIO, _Nowhere()), source, frame_tokens=frame_tokens)
+    return _write(file, source, codec.fitted(source.layout.nbytes, size_with), frame_tokens)
+
+
+class _Nowhere:
+    def write(self, data: bytes) -> int:
+        return len(data)
+
+
+def _write(file: BinaryIO, source: CacheSource, codec: Codec, frame_tokens: int) -> int:
     layout, ids = source.layout, source.token_ids
     return write_container(
         file,

@@ -31,7 +31,7 @@ def plan_frames(layout: Layout, codec: Codec, frame_tokens: int = FRAME_TOKENS) 
     for group in codec.layer_groups(layout):
         first = layout.positions(group[0]).start
         cuts = range(first - first % frame_tokens + frame_tokens, layout.end, frame_tokens)
-        for start, end in pairwise(sorted({first, *cuts, layout.end})):
+        for start, end in pairwise(sorted({first, *cuts, max(first, layout.end - codec.exact_tokens), layout.end})):
             part = layout.select(layers=group, start=start, end=end)
             parts.append(replace(part, layers={i: replace(layer, states=()) for i, layer in part.layers.items()}))
     parts.sort(key=lambda part: part.start)
@@ -43,7 +43,8 @@ def plan_frames(layout: Layout, codec: Codec, frame_tokens: int = FRAME_TOKENS) 
 
 def encode_frames(source: CacheSource, codec: Codec, frame_tokens: int = FRAME_TOKENS) -> Iterator[bytes]:
     for part in plan_frames(source.layout, codec, frame_tokens):
-        yield encode_frame(source.read(part), codec)
+        is_recent = part.start >= source.layout.end - codec.exact_tokens
+        yield encode_frame(source.read(part), LosslessCodec() if is_recent else codec)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kvcompress.codecs import _native
 from kvcompress.codecs.base import Codec
 from kvcompress.codecs.entropy import MAX_SYMBOLS, EntropyCoder, Runs, active_kernel, frequencies_from
-from kvcompress.codecs.payload import PayloadReader, deflate, inflate, section
+from kvcompress.codecs.payload import PayloadReader, deflate, inflate, pack_tables, read_tables, section
 from kvcompress.codecs.raw import RawCodec
 from kvcompress.core.cache import KVCache
 from kvcompress.core.dtypes import FLOAT_TYPES, dtype_name
@@ -18,7 +18,6 @@ from kvcompress.core.layout import Layout
 from kvcompress.core.tensors import bits_of
 
 _RAW, _CODED = 0, 1
-_TABLE_BYTES = 2 * MAX_SYMBOLS
 
 
 class _Part(NamedTuple):
@@ -49,8 +48,7 @@ class LosslessCodec(Codec):
         tables = (np.cumsum(used) - 1)[modes >> 1]
         modes = (tables << 1 | modes & 1).astype(np.uint8)
         frequencies = frequencies_from(counts[used])
-        table_planes = frequencies.astype("<u2").view(np.uint8).reshape(-1, 2).T
-        pieces += section(deflate(pivots.tobytes() + modes.tobytes())) + section(deflate(table_planes.tobytes()))
+        pieces += section(deflate(pivots.tobytes() + modes.tobytes())) + pack_tables(frequencies)
         pieces.append(EntropyCoder(frequencies).encode_symbols(symbols, Runs.of(tables, rows)))
         if sum(map(len, pieces)) >= block.nbytes:  # a few tokens do not pay for the side data
             return bytes([_RAW]) + RawCodec().encode(block)
@@ -69,10 +67,7 @@ class LosslessCodec(Codec):
         rests = [np.frombuffer(reader.section(), np.uint8) for _ in parts]
         side = PayloadReader(inflate(reader.section(), 2 * len(rows)))
         pivots, modes = side.array("u1", len(rows)), side.array("u1", len(rows))
-        planes = np.frombuffer(inflate(reader.section(), _native.FLOAT_CLASSES * _TABLE_BYTES), np.uint8)
-        if len(planes) % _TABLE_BYTES:
-            raise FormatError("its tables are cut short")
-        frequencies = np.ascontiguousarray(planes.reshape(2, -1).T).view("<u2").reshape(-1, MAX_SYMBOLS)
+        frequencies = read_tables(reader, _native.FLOAT_CLASSES)
         kernel = active_kernel()
         try:
             symbols = EntropyCoder(frequencies, kernel=kernel).decode_symbols(reader.rest(), Runs.of(modes >> 1, rows))

@@ -7,7 +7,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from kvcompress.codecs.entropy import Buffer
+from kvcompress.codecs.entropy import MAX_SYMBOLS, Buffer
 from kvcompress.core.errors import FormatError
 
 _LENGTH = struct.Struct("<I")
@@ -60,3 +60,15 @@ def inflate(data: Buffer, max_size: int) -> bytes:
         return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise FormatError(f"its side data is damaged ({error})") from None
+
+
+def pack_tables(frequencies: NDArray[np.uint16]) -> list[bytes]:
+    """`[tables, 32]` frequencies as a section. Low and high bytes compress better apart."""
+    return section(deflate(frequencies.astype("<u2").view(np.uint8).reshape(-1, 2).T.tobytes()))
+
+
+def read_tables(reader: PayloadReader, most: int) -> NDArray[np.uint16]:
+    planes = np.frombuffer(inflate(reader.section(), most * 2 * MAX_SYMBOLS), np.uint8)
+    if len(planes) % (2 * MAX_SYMBOLS):
+        raise FormatError("its tables are cut short")
+    return np.ascontiguousarray(planes.reshape(2, -1).T).view("<u2").reshape(-1, MAX_SYMBOLS)

@@ -23,6 +23,13 @@ _CODECS = Registry[Codec](
         "none": "kvcompress.codecs.raw:RawCodec",
         "lossless": "kvcompress.codecs.lossless:LosslessCodec",
         "transform": "kvcompress.codecs.transform.codec:TransformCodec",
+        "zstd": "kvcompress.codecs.zstd:ZstdCodec",
+        "fp8": "kvcompress.codecs.fp8:Fp8Codec",
+        "int8": "kvcompress.codecs.integers:Int8Codec",
+        "int4": "kvcompress.codecs.integers:Int4Codec",
+        "kivi": "kvcompress.codecs.kivi:KiviCodec",
+        "turboquant": "kvcompress.codecs.turboquant:TurboQuantCodec",
+        "cachegen": "kvcompress.codecs.cachegen:CacheGenCodec",
     },
 )
 

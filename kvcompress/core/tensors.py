@@ -29,7 +29,7 @@ def rounded_to(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return tensor
     largest = torch.finfo(dtype).max
     if largest < torch.finfo(tensor.dtype).max:
-        tensor = tensor.float()
+        tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
         tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-largest, largest))
     return tensor.to(dtype)
 

@@ -11,7 +11,7 @@ from kvcompress.codecs.frames import representation_of
 from kvcompress.codecs.lossless import LosslessCodec
 from kvcompress.codecs.raw import RawCodec
 from kvcompress.codecs.transform.profile import Profile
-from kvcompress.core.errors import FormatError, UnsupportedError
+from kvcompress.core.errors import FormatError, UnsupportedError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout
 from kvcompress.storage.entries import Entry, open_entry
 from kvcompress.storage.keys import Chain, entry_start, representation_tag
@@ -69,6 +69,8 @@ class Format(Naming):
     """One representation of one model's caches."""
 
     def __init__(self, codec: Codec, derived: bool, shape: Layout) -> None:
+        if codec.exact_tokens:
+            raise UsageError(f"a store cannot use {codec.spec}: prompts share its entries, so no tokens are the last")
         self.codec, self.derived, self.lossy = codec, derived, derived or codec.lossy
         self.representation, self._shape = representation_of(codec, derived), shape
         groups: Groups = {STATE: [(index,) for index, layer in shape.layers.items() if layer.states]}

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from kvcompress import KVCache, Layer
 from kvcompress.codecs.transform.fitting import HeldBack, fit_profile
+from kvcompress.codecs.transform.profile_home import without_state
 from kvcompress.codecs.transform.profile_info import Calibration
 from kvcompress.codecs.transform.statistics import Statistics, groups_of_size
 from kvcompress.core.dtypes import FLOAT_TYPES, torch_dtype
@@ -96,3 +97,15 @@ def assert_identical(found, expected):
     assert found.layout.lossy == expected.layout.lossy
     for ours, theirs in zip(found.parts(), expected.parts(), strict=True):
         assert bytes_of(ours) == bytes_of(theirs)
+
+
+def noise_profile(shape):
+    """For caches of unit noise with the layers of this layout. It has no gradients, so the step sets the error."""
+    shape = replace(without_state(shape), start=0, end=0)
+    statistics, generator = Statistics(shape, groups_of_size(shape, 2), {}), torch.Generator().manual_seed(0)
+    layers = {index: replace(layer, tokens=2000) for index, layer in shape.layers.items()}
+    cache = KVCache.empty(replace(shape, end=2000, layers=layers)).to_dtype(torch.float32)
+    for tensor in cache.parts():
+        tensor.normal_(generator=generator)
+    statistics.add_cache(cache)
+    return fit_profile(statistics, Calibration(False, "noise", 1, 2000, False), [HeldBack(cache.select(end=256), None)])
