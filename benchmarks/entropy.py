@@ -31,7 +31,7 @@ def frame_symbols(cache: kvc.KVCache, codec: TransformCodec) -> Symbols:
     for part in plan_frames(cache.layout, codec):
         (group,) = codec.profile.groups_in(part)
         quantised = analyse(cache.read(part), codec.profile, group).quantise(codec.step)
-        frames.append((quantised.values, runs_of(codec.step, quantised.shifts, part, codec.profile, group)))
+        frames.append((quantised.values, runs_of(codec.step, quantised.side, part, codec.profile, group)))
     return frames
 
 

@@ -20,6 +20,7 @@ from kvcompress.core.errors import (
 
 if TYPE_CHECKING:
     from kvcompress.codecs.compression import compress, decompress, load, save
+    from kvcompress.codecs.transform.from_dumps import calibrate_from
     from kvcompress.codecs.transform.profile import Profile
     from kvcompress.connectors.transformers.calibration.run import calibrate
     from kvcompress.connectors.transformers.extraction import extract, from_transformers, gather
@@ -53,6 +54,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "calibrate",
+    "calibrate_from",
     "compress",
     "decompress",
     "evaluate",
@@ -75,6 +77,7 @@ __all__ = [
 
 _MODULES = {
     "codecs.compression": ("compress", "decompress", "load", "save"),
+    "codecs.transform.from_dumps": ("calibrate_from",),
     "codecs.transform.profile": ("Profile",),
     "connectors.transformers.calibration.run": ("calibrate",),
     "connectors.transformers.extraction": ("extract", "from_transformers", "gather"),

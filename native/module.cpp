@@ -6,6 +6,7 @@
 
 #include "floats.h"
 #include "integers.h"
+#include "prediction.h"
 
 namespace nb = nanobind;
 using namespace kvc;
@@ -120,6 +121,23 @@ NB_MODULE(_native, m) {
         decode_integers(view(stream), runs, kernel_named(kernel), values.data());
       },
       in("tables"), in("choices"), in("lengths"), in("kernel"), in("stream"), out("values"));
+
+  m.def(
+      "round_predicted",
+      [](Array<float, 2> values, Array<const float> steps, Array<const int64_t, 2> sources,
+         Array<const float, 2> weights, Array<int32_t, 2> symbols) {
+        const size_t tokens = values.shape(0), links = sources.shape(1);
+        if (steps.size() != tokens || sources.shape(0) != tokens || weights.size() != sources.size() ||
+            symbols.size() != values.size())
+          throw std::invalid_argument("the steps, links and symbols must fit the values' shape");
+        for (size_t link = 0; link < sources.size(); ++link)
+          if (weights.data()[link] != 0 && size_t(sources.data()[link]) >= link / links)
+            throw std::invalid_argument("a token can be predicted only from earlier ones");
+        nb::gil_scoped_release released;
+        round_predicted(values.data(), tokens, values.shape(1), steps.data(), sources.data(), weights.data(), links,
+                        symbols.data());
+      },
+      out("values"), in("steps"), in("sources"), in("weights"), out("symbols"));
 
   m.def(
       "split_floats",

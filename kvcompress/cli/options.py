@@ -37,11 +37,12 @@ _MODEL_HELP = {
 def with_model_options(default_model: str | None = None) -> Callable[[Command], Command]:
     """Replaces a command's first parameter, a `ModelOptions`, with one option for each of its fields."""
     fields = dataclasses.fields(ModelOptions)
+    model = inspect.Parameter.empty if default_model is None else default_model
     shared = [
         inspect.Parameter(
             field.name,
             inspect.Parameter.KEYWORD_ONLY,
-            default=(default_model or inspect.Parameter.empty) if field.name == "model" else field.default,
+            default=model if field.name == "model" else field.default,
             annotation=Annotated[
                 field.type,
                 Option(f"--{field.name.replace('_', '-')}", help=_MODEL_HELP[field.name], rich_help_panel="Model"),

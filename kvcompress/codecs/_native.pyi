@@ -24,6 +24,13 @@ def encode_integers(
 def decode_integers(
     tables: Tables, choices: _Runs, lengths: _Runs, kernel: str, stream: _Bytes, values: NDArray[np.int32]
 ) -> None: ...
+def round_predicted(
+    values: NDArray[np.float32],
+    steps: NDArray[np.float32],
+    sources: _Runs,
+    weights: NDArray[np.float32],
+    symbols: NDArray[np.int32],
+) -> None: ...
 def split_floats(
     words: NDArray[Any], mantissa_bits: int, symbols: _Bytes, pivots: _Bytes, modes: _Bytes, counts: NDArray[np.uint32]
 ) -> bytes: ...

@@ -29,7 +29,10 @@ class Newest(NamedTuple):
     @classmethod
     def of(cls, profile: Profile) -> "Newest":
         return cls(
-            not profile.info.calibration.quick, profile.header.created, profile.id, profile.nbytes // _PART_BYTES + 1
+            profile.info.calibration.is_full and profile.info.has_presets,
+            profile.header.created,
+            profile.id,
+            profile.nbytes // _PART_BYTES + 1,
         )
 
     def keys(self, namespace: Namespace) -> list[str]:

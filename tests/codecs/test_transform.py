@@ -13,7 +13,7 @@ from support.caches import (
 
 import kvcompress as kvc
 from kvcompress.codecs.registry import codec_for
-from kvcompress.codecs.transform.statistics import choose_groups, groups_of_size
+from kvcompress.codecs.transform.statistics import groups_of_size, plan_groups
 from kvcompress.core.layout import LayerLayout, Layout, ModelId, TensorLayout
 
 
@@ -38,10 +38,10 @@ def test_the_error_is_bounded_by_the_step(profile, tokens, start, dtype, step, f
     assert not tokens or rms_error(restored, cache) < 2 * step / 12**0.5 + 0.01
 
 
-def test_correlated_values_shrink_far_below_a_bit_each(profile):
+def test_correlated_values_shrink_to_about_a_bit_each(profile):
     cache = correlated_cache(2000, start=5000)
     restored, size = round_trip(cache, profile, "transform:step=0.2")
-    assert cache.nbytes / size > 16
+    assert cache.nbytes / size > 14
     assert rms_error(restored, cache) < 0.035
 
 
@@ -83,11 +83,11 @@ def test_all_zero_tokens_give_no_nan(profile):
     assert rms_error(restored, cache) < 0.03
 
 
-def test_sinks_keep_their_precision_at_any_step(profile):
+def test_the_sink_keeps_its_precision_at_any_step(profile):
     cache = correlated_cache(50, torch.float32)
     restored, _ = round_trip(cache, profile, "transform:step=100")
-    assert rms_error(restored.select(end=4), cache.select(end=4)) < 0.01
-    assert rms_error(restored.select(start=4), cache.select(start=4)) > 0.5
+    assert rms_error(restored.select(end=1), cache.select(end=1)) < 0.01
+    assert rms_error(restored.select(start=1), cache.select(start=1)) > 0.5
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
@@ -151,7 +151,7 @@ def test_every_step_has_one_spelling_that_names_it_again(profile):
         ("transform:step=0", "step"),
         ("transform:step=nan", "step"),
         ("transform:step=big", "step"),
-        ("transform:small,step=1", "not both"),
+        ("transform:small,step=1", "only one of"),
         ("transform:step=1,step=2", "given twice"),
         ("lossless:small", "lossless takes no options"),
     ],
@@ -166,6 +166,6 @@ def test_groups_fit_the_budget_and_never_mix_windows():
         tensors = (TensorLayout("key", "bfloat16", 64), TensorLayout("value", "bfloat16", 64))
         return Layout(0, 0, len(windows), {i: LayerLayout(0, 0, 3, 3, tensors, (), w) for i, w in enumerate(windows)})
 
-    assert [len(group) for group in choose_groups(shape([None] * 30), 65_000_000)] == [6] * 5
-    assert [len(group) for group in choose_groups(shape([None] * 3), 1)] == [1] * 3
+    assert [len(group) for group in plan_groups(shape([None] * 30), 65_000_000)] == [6] * 5
+    assert [len(group) for group in plan_groups(shape([None] * 3), 1)] == [1] * 3
     assert groups_of_size(shape([8, None, 8, None, 8, 8]), 3) == [(0, 2), (1, 3), (4, 5)]

@@ -5,11 +5,10 @@ import weakref
 import pytest
 import torch
 from support import models
-from support.models import TEXT, random_ids
+from support.models import TEXT, divergence_on, random_ids
 
 import kvcompress as kvc
 from kvcompress.codecs.transform.statistics import Statistics
-from kvcompress.connectors.transformers.calibration.probes import hold_back
 from kvcompress.connectors.transformers.calibration.run import ensure_profile
 from kvcompress.connectors.transformers.calibration.texts import pieces_of
 from kvcompress.connectors.transformers.rope_probe import probe_ropes
@@ -52,7 +51,7 @@ def test_the_curve_predicts_quality_on_new_text(tiny, tiny_profile):
     curve = tiny_profile.info.curve
     assert [point.ratio for point in curve] == sorted(point.ratio for point in curve)
     cache = kvc.extract(tiny, random_ids(88))
-    divergence = hold_back(tiny, cache, random_ids(60, 1).tolist()).divergence
+    divergence = divergence_on(tiny, cache, random_ids(60, 1).tolist())
     for point in curve[:3]:
         data = kvc.compress(cache, f"transform:step={point.step}", profile=tiny_profile)
         assert point.kl / 3 < divergence(kvc.decompress(data, profile=tiny_profile)) < point.kl * 3
@@ -75,18 +74,18 @@ def test_other_models_calibrate_and_a_fine_step_keeps_their_output(model, tokeni
     profile = kvc.calibrate(model, tokenizer, **SMALL)
     cache = kvc.extract(model, random_ids(300))
     restored = kvc.decompress(kvc.compress(cache, f"transform:step={profile.info.curve[0].step / 30}"))
-    assert hold_back(model, cache, random_ids(30, 1).tolist()).divergence(restored) < 0.003
+    assert divergence_on(model, cache, random_ids(30, 1).tolist())(restored) < 0.003
 
 
 def test_samples_are_not_held(tiny, tokenizer, monkeypatch):
-    seen, alive, add_cache = [], [], Statistics.add_cache
+    seen, alive, add = [], [], Statistics.add
 
-    def watch(self, cache):
+    def watch(self, cache, gradients):
         seen.append(weakref.ref(cache))
         alive.append(sum(reference() is not None for reference in seen))
-        add_cache(self, cache)
+        add(self, cache, gradients)
 
-    monkeypatch.setattr(Statistics, "add_cache", watch)
+    monkeypatch.setattr(Statistics, "add", watch)
     kvc.calibrate(tiny, tokenizer, TEXT * 20, samples=10, sample_tokens=48)
     assert len(alive) == 10 and max(alive) <= 2
 
@@ -124,4 +123,4 @@ def test_a_missing_profile_is_calibrated_once_and_announced(tiny, tokenizer, hom
         first = ensure_profile(tiny, tokenizer, quick=True)
         assert ensure_profile(tiny, tokenizer, quick=True).id == first.id
     assert caplog.text.count("being calibrated now") == 1
-    assert "Reading samples: 16 of 16" in caplog.text
+    assert "Reading samples: 23 of 23" in caplog.text

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.models import TokenCounter
+from support.models import TokenCounter, divergence_on
 
 import kvcompress as kvc
-from kvcompress.connectors.transformers.calibration.probes import hold_back
 from kvcompress.connectors.transformers.rope_probe import probe_ropes
 from kvcompress.eval.sample import SAMPLE
 
@@ -41,7 +40,7 @@ def test_even_a_rough_transform_beats_rounding_in_both_size_and_quality(smol, ca
     model, tokenizer = smol
     kvc.calibrate(model, tokenizer, samples=8, sample_tokens=128, group_layers=2)
     data = kvc.compress(cache, "transform")
-    divergence = hold_back(model, cache, tokenizer("\n\n" + SAMPLE.context[400:900]).input_ids).divergence
+    divergence = divergence_on(model, cache, tokenizer("\n\n" + SAMPLE.context[400:900]).input_ids)
     assert cache.nbytes / len(data) > 4
     assert divergence(kvc.decompress(data)) < divergence(cache.to_dtype(torch.float8_e5m2))
 

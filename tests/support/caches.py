@@ -71,13 +71,15 @@ def synthetic_profile(model=MODEL, seed=0, quick=False):
     generator = torch.Generator().manual_seed(seed)
     for number in range(4):
         cache = correlated_cache(500, torch.float32, 100 + 10 * seed + number)
-        statistics.add_cache(cache)
-        for tensor in cache.parts():
+        gradient = cache.copy()
+        for tensor in gradient.parts():
             tensor.normal_(generator=generator)
-        statistics.add_gradient(cache)
+        statistics.add(cache, [gradient])
     held = correlated_cache(500, torch.float32, 99, model=model)
     return fit_profile(
-        statistics, Calibration(quick, "synthetic", 4, 2000), [HeldBack(held, lambda c: rms_error(held, c) ** 2)]
+        statistics,
+        Calibration(quick, "synthetic", 4, 2000),
+        [HeldBack(held, lambda c: {"all": torch.tensor([rms_error(held, c) ** 2])})],
     )
 
 
@@ -107,5 +109,5 @@ def noise_profile(shape):
     cache = KVCache.empty(replace(shape, end=2000, layers=layers)).to_dtype(torch.float32)
     for tensor in cache.parts():
         tensor.normal_(generator=generator)
-    statistics.add_cache(cache)
+    statistics.add(cache)
     return fit_profile(statistics, Calibration(False, "noise", 1, 2000, False), [HeldBack(cache.select(end=256), None)])

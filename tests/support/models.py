@@ -70,3 +70,12 @@ class TokenCounter:
     @property
     def tokens(self):
         return sum(self.calls)
+
+
+def divergence_on(model, cache, ids):
+    """A function from a stand-in for the cache to the mean KL that it causes while the model reads `ids`."""
+    from kvcompress.connectors.transformers.calibration.cases import Probe
+    from kvcompress.connectors.transformers.calibration.probes import hold_back
+
+    held = hold_back(model, cache, {"all": [Probe(list(ids), [True] * len(ids))]})
+    return lambda restored: float(held.divergences(restored)["all"].mean())

@@ -134,18 +134,35 @@ def transform(stream, parts, start, profile_path):
         for key, _, shape in parts
         if key[0] == index
     ]
-    spreads, sinks = profile[f"groups.{group}.spreads"].astype(int), min(max(4 - start, 0), tokens)
+    spreads, sinks = profile[f"groups.{group}.spreads"].astype(int), int(start == 0)
     width = len(spreads)
 
     kind, step = struct.unpack("<Bh", stream.read(3))
     assert kind == 1
-    shifts = np.frombuffer(stream.read(-(-width // 128)), np.int8).astype(int)
+    bands = [first for first in (0, 8, 16, 32, 64, *range(128, width, 128)) if first < width]
+    shifts = np.frombuffer(stream.read(len(bands)), np.int8).astype(int)
     sink_steps = np.frombuffer(stream.read(2 * sinks * len(vectors)), "<i2").reshape(sinks, len(vectors))
-    runs = [(80, sinks * width), *((spreads[c] + shifts[c // 128] - step, tokens - sinks) for c in range(width))]
+    described = list(stream.read(tokens - sinks))
+    distances = list(stream.read(sum(byte // 64 for byte in described)))
+    weights = [half - 7 for byte in stream.read(-(-len(distances) // 2)) for half in (byte % 16, byte // 16)]
+    classes = [[t for t, byte in enumerate(described) if byte // 8 % 8 == number] for number in range(8)]
+    runs = [(80, sinks * width)] + [
+        (spreads[c] + shifts[sum(first <= c for first in bands) - 1] + shift - step, len(members))
+        for shift, members in zip((-36, -20, -11, -5, 0, 6, 13, 22), classes, strict=True)
+        for c in range(width if members else 0)
+    ]
     runs = joined((min(max((d + 96) // 2, 0), 143), length) for d, length in runs)
     values = integers(stream, profile["tables.frequencies"], profile["tables.raw_bits"], runs)
 
-    y = 2 ** (step / 16) * values[sinks * width :].reshape(width, -1).T @ profile[f"groups.{group}.basis"].astype(float)
+    y, rest = np.zeros((tokens - sinks, width)), values[sinks * width :]
+    for members in filter(None, classes):
+        ours, rest = np.split(rest, [width * len(members)])
+        y[members] = ours.reshape(width, -1).T
+    for t, byte in enumerate(described):
+        y[t] *= 2 ** ((step + (-26, -19, -12, -6, 0, 6, 12, 19)[byte % 8]) / 16)
+        for _ in range(byte // 64):
+            y[t] += weights.pop(0) / 8 * y[t - distances.pop(0)]
+    y = y @ profile[f"groups.{group}.basis"].astype(float)
     columns = []
     for index in layers:
         mean, axes, scales = (profile[f"layers.{index}.{name}"].astype(float) for name in ("mean", "axes", "scales"))

@@ -1,6 +1,8 @@
 """`transform`: its settings, and its payload."""
 
 import struct
+from collections.abc import Callable
+from math import log2
 from typing import Annotated
 
 import torch
@@ -10,32 +12,41 @@ from kvcompress.codecs.base import Codec, Settings
 from kvcompress.codecs.lossless import LosslessCodec
 from kvcompress.codecs.payload import PayloadReader
 from kvcompress.codecs.transform.profile import Profile
-from kvcompress.codecs.transform.quantiser import Quantised, analyse, band_count, reconstruct, runs_of
-from kvcompress.codecs.transform.rows import sink_count, vector_widths
-from kvcompress.codecs.transform.tables import index_of, size_of
+from kvcompress.codecs.transform.quantiser import Quantised, analyse, reconstruct, runs_of
+from kvcompress.codecs.transform.side import Side
+from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, index_of, size_of
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import FormatError, ProfileError
 from kvcompress.core.layout import Layout
+from kvcompress.core.progress import log
 
-# The KL that each preset aims at, in nats per token, on the text that calibration held back.
+# The KL that each preset stays under, in nats per token.
 PRESET_KL = {"fine": 0.003, "default": 0.008, "small": 0.025, "tiny": 0.07}
+# The curve is measured on a dozen texts, and other text differs, so a preset aims this much lower.
+_MARGIN = 0.8
 
 _MIN_STEP, _MAX_STEP = 1e-12, 1e6
+_STEPS = range(index_of(_MIN_STEP) + 1, index_of(_MAX_STEP))
+# About how fast size falls with the step, both on a log scale.
+_SIZE_SLOPE = 0.8
 _EXACT, _TRANSFORMED = 0, 1
 
 
 class TransformSettings(Settings, frozen=True):
     preset: str | None = None
     step: Annotated[float, Meta(ge=_MIN_STEP, le=_MAX_STEP)] | None = None
+    ratio: Annotated[float, Meta(ge=1, le=10_000)] | None = None
 
     def __post_init__(self) -> None:
         if self.preset is not None and self.preset not in PRESET_KL:
             raise ValueError(f"unknown preset {self.preset!r}; choose from {', '.join(PRESET_KL)}")
-        if self.preset is not None and self.step is not None:
-            raise ValueError("give a preset or a step, not both")
+        if (self.preset, self.step, self.ratio).count(None) < 2:
+            raise ValueError("give only one of a preset, a step and a ratio")
 
 
 class TransformCodec(Codec):
+    """`step` is a log-scale index. With a ratio it is None until `fitted`, and the profile's curve stands in."""
+
     name = "transform"
     lossy = True
     needs_profile = True
@@ -45,22 +56,40 @@ class TransformCodec(Codec):
     def __init__(self, settings: TransformSettings | None = None, profile: Profile | None = None) -> None:
         if profile is None:
             raise ProfileError("the transform codec needs a profile")
-        settings = settings or TransformSettings()
-        step = settings.step or profile.info.step_for_kl(PRESET_KL[settings.preset or "default"])
-        self.step = min(max(index_of(step), index_of(_MIN_STEP) + 1), index_of(_MAX_STEP) - 1)
-        super().__init__(TransformSettings(step=float(f"{size_of(self.step):.3g}")), profile)
+        settings, self.step = settings or TransformSettings(), None
+        if settings.ratio is None:
+            size = settings.step or profile.info.step_for_kl(_MARGIN * PRESET_KL[settings.preset or "default"])
+            self.step = _index_within_limits(size)
+            settings = TransformSettings(step=float(f"{size_of(self.step):.3g}"))
+        super().__init__(settings, profile)
+
+    def fitted(self, raw_bytes: int, size_with: Callable[[Codec], int]) -> Codec:
+        """The finest step that meets the ratio. Past the curve's end quality is unknown, so it goes no further."""
+        if self.step is not None or not raw_bytes:
+            return self
+        allowed, coarsest = raw_bytes / self.settings.ratio, _index_within_limits(self.profile.info.step_for_ratio(1e9))
+        too_fine, enough, step = _STEPS.start - 1, coarsest + 1, self._step_for(2)
+        while enough - too_fine > 1:
+            size = size_with(self._at(step))
+            too_fine, enough = (too_fine, step) if size <= allowed else (step, enough)
+            guess = step + round(INDICES_PER_OCTAVE * log2(size / allowed) / _SIZE_SLOPE)
+            step = min(max(guess, too_fine + 1), enough - 1)
+        if enough > coarsest:
+            log.warning("This cache is too short or too unusual for %s, and reaches %.1f.", self.spec, raw_bytes / size)
+        return self._at(min(enough, coarsest))
 
     def layer_groups(self, layout: Layout) -> list[tuple[int, ...]]:
         return [self.profile.groups[number] for number in self.profile.groups_in(layout)]
 
     def encode(self, block: KVCache) -> bytes:
-        group = self._group_of(block.layout)
-        quantised = analyse(block, self.profile, group).quantise(self.step)
+        group, step = self._group_of(block.layout), self._step_for(next(block.parts()).element_size())
+        quantised = analyse(block, self.profile, group).quantise(step)
         if quantised is None:  # nothing is ever clipped
             return bytes([_EXACT]) + LosslessCodec().encode(block)
-        runs = runs_of(self.step, quantised.shifts, block.layout, self.profile, group)
-        side = quantised.shifts.tobytes() + quantised.sink_steps.astype("<i2").tobytes()
-        return struct.pack("<Bh", _TRANSFORMED, self.step) + side + self.profile.coder.encode(quantised.values, runs)
+        stream = self.profile.coder.encode(
+            quantised.values, runs_of(step, quantised.side, block.layout, self.profile, group)
+        )
+        return struct.pack("<Bh", _TRANSFORMED, step) + quantised.side.pack() + stream
 
     def decode(self, payload: memoryview, layout: Layout, device: torch.device) -> KVCache:
         return self.decode_part(payload, layout, layout, device)
@@ -70,16 +99,29 @@ class TransformCodec(Codec):
         kind = reader.number("u1")
         if kind == _EXACT:
             return LosslessCodec().decode_part(reader.rest(), layout, part, device)
-        if kind != _TRANSFORMED or reader.number("<i2") != self.step:
+        step = reader.number("<i2")
+        if kind != _TRANSFORMED or step not in _STEPS or (self.settings.ratio is None and step != self.step):
             raise FormatError("its payload does not match its codec")
-        shifts = reader.array("i1", band_count(self.profile, group))
-        sinks, vectors = sink_count(layout), len(vector_widths(layout))
-        sink_steps = reader.array("<i2", sinks * vectors).reshape(sinks, vectors).copy()
-        values = self.profile.coder.decode(reader.rest(), runs_of(self.step, shifts, layout, self.profile, group))
-        return reconstruct(Quantised(self.step, shifts, sink_steps, values), layout, part, self.profile, group, device)
+        side = Side.read(reader, layout)
+        values = self.profile.coder.decode(reader.rest(), runs_of(step, side, layout, self.profile, group))
+        return reconstruct(Quantised(step, side, values), layout, part, self.profile, group, device)
+
+    def _step_for(self, item_size: int) -> int:
+        if self.step is not None:
+            return self.step
+        return _index_within_limits(self.profile.info.step_for_ratio(self.settings.ratio * 2 / item_size))
+
+    def _at(self, step: int) -> "TransformCodec":
+        codec = TransformCodec(self.settings, self.profile)
+        codec.step = step
+        return codec
 
     def _group_of(self, layout: Layout) -> int:
         groups = self.profile.groups_in(layout)
         if len(groups) != 1:
             raise FormatError("it does not hold exactly one of its profile's groups")
         return groups[0]
+
+
+def _index_within_limits(step: float) -> int:
+    return min(max(index_of(step), _STEPS[0]), _STEPS[-1])

@@ -1,15 +1,17 @@
 """From calibration's statistics to a finished profile: the transform, then its tables, then its curve."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
-from kvcompress.codecs.compression import compress, decompress
-from kvcompress.codecs.frame_header import PackedLayout
-from kvcompress.codecs.frames import plan_frames
+from kvcompress.codecs.frame_header import Frame, PackedLayout
+from kvcompress.codecs.frames import decode_frame, encode_frame, plan_frames
+from kvcompress.codecs.records import Record
 from kvcompress.codecs.transform.codec import TransformCodec, TransformSettings
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_info import VERSION, Calibration, CurvePoint, ProfileInfo
@@ -19,34 +21,50 @@ from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, RAW_BITS, cou
 from kvcompress.core.cache import KVCache
 from kvcompress.core.progress import track
 
+Tensors = dict[str, torch.Tensor]
+
 # The curve's steps, in octaves from the one that spends about a bit per value.
-_CURVE_OCTAVES = (-1, 0, 1, 2, 3, 4)
+_CURVE_OCTAVES = (-0.5, 0.5, 1.5, 2.5, 3.5)
+# Tables are shared by all components, so a few caches fill them.
+_CACHES_FOR_TABLES = 3
 
 
 class HeldBack(NamedTuple):
-    """A cache that the statistics did not see, and the mean KL that a stand-in for it causes."""
+    """A cache that the statistics did not see, and by kind of probe each token's KL from a stand-in for it."""
 
     cache: KVCache
-    divergence: Callable[[KVCache], float]
+    divergences: Callable[[KVCache], Mapping[str, torch.Tensor]] | None
 
 
-def fit_profile(statistics: Statistics, calibration: Calibration, held_back: Sequence[HeldBack]) -> Profile:
+def fit_profile(
+    statistics: Statistics,
+    calibration: Calibration,
+    held_back: Sequence[HeldBack],
+    from_owner: Callable[[int, Tensors], Tensors] = lambda _, tensors: tensors,
+    device: torch.device | str = "cpu",
+) -> Profile:
+    """`from_owner` gives every rank a group's tensors, from the one whose statistics own it."""
     shape, groups = statistics.shape, statistics.groups
     ropes = list(dict.fromkeys(rope for named in statistics.ropes.values() for rope in named.values()))
     rotated = {i: {name: ropes.index(rope) for name, rope in named.items()} for i, named in statistics.ropes.items()}
     packed = PackedLayout.of(shape)
     info = ProfileInfo(VERSION, shape.model, packed, [list(group) for group in groups], ropes, rotated, calibration)
 
+    owned = statistics.owned
+    fitted = {number: statistics.fit(number) for number in track(owned, "Fitting the transform", len(owned))}
     tensors = {"tables.raw_bits": torch.tensor(RAW_BITS), "tables.frequencies": torch.tensor(fit_frequencies()).int()}
-    for number in track(range(len(groups)), "Fitting the transform", len(groups)):
-        tensors |= statistics.fit(number)
-    draft = Profile.create(info, tensors)
-    steps = [_one_bit_step(draft) + octaves * INDICES_PER_OCTAVE for octaves in _CURVE_OCTAVES]
+    for number in range(len(groups)):
+        tensors |= from_owner(number, fitted.pop(number, {}))
+    draft, caches = Profile.create(info, tensors), [case.cache for case in held_back]
+    steps = [_one_bit_step(draft) + round(octaves * INDICES_PER_OCTAVE) for octaves in _CURVE_OCTAVES]
 
-    counts = sum(counted for case in held_back for counted in _count_symbols(case.cache, draft, steps))
+    counts = sum(_count_symbols(caches[:: -(-len(caches) // _CACHES_FOR_TABLES)], draft, steps, torch.device(device)))
     tensors["tables.frequencies"] = torch.tensor(fit_frequencies(counts)).int()
     draft = Profile.create(info, tensors)
-    curve = [_measure(draft, step, held_back) for step in track(steps, "Measuring quality", len(steps))]
+    curve = [
+        _measure(draft, step, held_back, torch.device(device))
+        for step in track(steps, "Measuring the curve", len(steps))
+    ]
     return Profile.create(replace(info, curve=curve), tensors)
 
 
@@ -59,24 +77,41 @@ def _one_bit_step(profile: Profile) -> int:
     return min(range(int(spreads.min()), int(spreads.max()) + 1), key=lambda step: abs(bits(step) - 1))
 
 
+def _blocks(caches: Sequence[KVCache], codec: TransformCodec, device: torch.device) -> Iterator[tuple[int, KVCache]]:
+    """Each frame's cache number and values, a group at a time, so that only one group's matrices are held."""
+    plans = [plan_frames(cache.layout, codec) for cache in caches]
+    for group in codec.profile.groups:
+        for number, (cache, parts) in enumerate(zip(caches, plans, strict=True)):
+            ours = (part for part in parts if part.tokens and group[0] in part.layers)
+            yield from ((number, cache.read(part).to_device(device)) for part in ours)
+        codec.profile.forget_matrices()
+
+
 @torch.no_grad()
-def _count_symbols(cache: KVCache, profile: Profile, steps: list[int]) -> Iterator[np.ndarray]:
-    codec = TransformCodec(TransformSettings(step=size_of(steps[0])), profile)
-    for part in plan_frames(cache.layout, codec):
-        for group in profile.groups_in(part):
-            analysed = analyse(cache.read(part), profile, group)
-            # Half-way steps too, so that every table is met.
-            for step in range(steps[0], steps[-1] + 1, INDICES_PER_OCTAVE // 2):
-                if quantised := analysed.quantise(step):
-                    yield count_symbols(quantised.values, runs_of(step, quantised.shifts, part, profile, group))
+def _count_symbols(
+    caches: Sequence[KVCache], profile: Profile, steps: list[int], device: torch.device
+) -> Iterator[np.ndarray]:
+    for _, block in _blocks(caches, TransformCodec(TransformSettings(step=size_of(steps[0])), profile), device):
+        (group,) = profile.groups_in(block.layout)
+        analysed = analyse(block, profile, group)
+        for step in steps:
+            if quantised := analysed.quantise(step):
+                yield count_symbols(quantised.values, runs_of(step, quantised.side, block.layout, profile, group))
 
 
-def _measure(profile: Profile, step: int, held_back: Sequence[HeldBack]) -> CurvePoint:
-    codec = TransformCodec(TransformSettings(step=size_of(step)), profile)
-    values, stored, kl = 0, 0, 0.0
-    for cache, divergence in held_back:
-        data = compress(cache, codec)
-        values += sum(tensor.numel() for tensor in cache.parts())
-        stored += len(data)
-        kl += divergence(decompress(data, profile=profile)) / len(held_back)
-    return CurvePoint(size_of(step), max(kl, 1e-12), 2 * values / stored)
+def _measure(profile: Profile, step: int, held_back: Sequence[HeldBack], device: torch.device) -> CurvePoint:
+    codec, caches = TransformCodec(TransformSettings(step=size_of(step)), profile), [case.cache for case in held_back]
+    restored = {number: case.cache.copy() for number, case in enumerate(held_back) if case.divergences}
+    values = stored = 0
+    for number, block in _blocks(caches, codec, device):
+        data = encode_frame(block, codec)
+        values, stored = values + sum(tensor.numel() for tensor in block.parts()), stored + len(data)
+        if number in restored:
+            restored[number].write(decode_frame(Frame.open(Record(memoryview(data))), codec, device))
+
+    by_kind = defaultdict(list)
+    for number, case in enumerate(held_back):
+        for kind, divergences in case.divergences(restored.pop(number)).items() if case.divergences else ():
+            by_kind[kind].append(divergences)
+    kl = max(fmean(float(torch.cat(found).mean()) for found in by_kind.values()), 1e-12) if by_kind else None
+    return CurvePoint(size_of(step), kl, 2 * values / stored)

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save
 
 from kvcompress.codecs.entropy import MAX_SYMBOLS, TOTAL_FREQUENCY, Buffer, EntropyCoder
+from kvcompress.codecs.transform.profile_file import FileTensors
 from kvcompress.codecs.transform.profile_info import (
     CREATED_KEY,
     ID_KEY,
@@ -27,8 +28,9 @@ from kvcompress.codecs.transform.tables import TABLES
 from kvcompress.core.errors import FormatError, MismatchError
 from kvcompress.core.files import PathLike, whole_output
 from kvcompress.core.layout import Layout, span
-from kvcompress.core.tensor_file import open_tensors
 from kvcompress.core.tensors import bytes_of, is_finite
+
+_LARGEST_IN_MEMORY = 2**28
 
 
 class Matrix(NamedTuple):
@@ -42,7 +44,7 @@ class Profile:
     """Named by a hash of its contents. docs/format.md lists its tensors."""
 
     def __init__(self, header: ProfileHeader, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.header, self.tensors = header, dict(tensors)
+        self.header, self.tensors = header, tensors
         self.id, self.info = header.id, header.info
         self.shape = self.info.shape.unpack()
         self._check_structure()
@@ -57,15 +59,13 @@ class Profile:
     @classmethod
     def create(cls, info: ProfileInfo, tensors: Mapping[str, torch.Tensor]) -> Self:
         text = msgspec.json.encode(info).decode()
-        return cls(ProfileHeader(_content_id(text, tensors), datetime.now(UTC).isoformat(), info, text), tensors)
+        return cls(ProfileHeader(_content_id(text, tensors), datetime.now(UTC).isoformat(), info, text), dict(tensors))
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         header = read_profile_header(path)
-        with open_tensors(path, "profile", "pt") as file:
-            names = file.keys()
-            # Copied, so that the profile outlives changes to the file.
-            tensors = {name: file.get_tensor(name).clone() for name in names}
+        lazy = FileTensors(path)
+        tensors = lazy if lazy.nbytes > _LARGEST_IN_MEMORY else dict(lazy)
         try:
             if _content_id(header.info_json, tensors) != header.id:
                 raise FormatError("its contents do not match its id")
@@ -83,7 +83,9 @@ class Profile:
 
     def to_bytes(self) -> bytes:
         """The contents of its file."""
-        return save(self.tensors, {INFO_KEY: self.header.info_json, ID_KEY: self.id, CREATED_KEY: self.header.created})
+        return save(
+            dict(self.tensors), {INFO_KEY: self.header.info_json, ID_KEY: self.id, CREATED_KEY: self.header.created}
+        )
 
     def save(self, path: PathLike) -> None:
         with whole_output(path) as staged:
@@ -91,7 +93,8 @@ class Profile:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
+        held = self.tensors
+        return held.nbytes if isinstance(held, FileTensors) else sum(tensor.nbytes for tensor in held.values())
 
     def __repr__(self) -> str:
         return f"Profile({self.id}, for {self.info.model or 'an unknown model'})"
@@ -104,6 +107,10 @@ class Profile:
         """`[components]` log-scale indices of the coefficients' standard deviations, largest first."""
         return self.tensors[f"groups.{group}.spreads"]
 
+    def importance(self, group: int) -> torch.Tensor:
+        """`[components]`: times a token's coefficients, the logarithm of how much its errors matter."""
+        return self.tensors[f"groups.{group}.importance"]
+
     def analysis(self, group: int, device: torch.device) -> Matrix:
         """Coefficients are `weights @ (row - mean)`."""
         return self._matrix(group, device, None)
@@ -111,6 +118,11 @@ class Profile:
     def synthesis(self, group: int, device: torch.device, columns: tuple[range, ...]) -> Matrix:
         """Some columns of a row, a range for each layer, are `coefficients @ weights + mean`."""
         return self._matrix(group, device, columns)
+
+    def forget_matrices(self) -> None:
+        """Frees the fused matrices, which are made again when they are needed."""
+        with self._fusing:
+            self._fused.clear()
 
     def decoding_bytes(self, part: Layout) -> int:
         """The size of the matrices that stay on the device that decodes these layers and heads."""
@@ -122,13 +134,13 @@ class Profile:
     def _matrix(self, group: int, device: torch.device, columns: tuple[range, ...] | None) -> Matrix:
         with self._fusing:
             if (group, device, columns) not in self._fused:
-                means, weights, at = [], [], 0
+                means, weights, at, whole = [], [], 0, self.tensors[f"groups.{group}.basis"]
                 for number, index in enumerate(self.groups[group]):
                     mean, axes, scales = (
                         self.tensors[f"layers.{index}.{name}"].to(device, torch.float32)
                         for name in ("mean", "axes", "scales")
                     )
-                    basis = self.tensors[f"groups.{group}.basis"][:, at : at + len(mean)].to(device, torch.float32)
+                    basis = whole[:, at : at + len(mean)].to(device, torch.float32)
                     ours = (
                         slice(None) if columns is None else slice(columns[number].start - at, columns[number].stop - at)
                     )
@@ -181,6 +193,7 @@ class Profile:
         for number, group in enumerate(info.groups):
             width = sum(layers[index].row_width for index in group)
             expected[f"groups.{number}.basis"] = (torch.float16, (width, width))
+            expected[f"groups.{number}.importance"] = (torch.float32, (width,))
             expected[f"groups.{number}.spreads"] = (torch.int16, (width,))
         for name, (dtype, shape) in expected.items():
             tensor = self.tensors.get(name)

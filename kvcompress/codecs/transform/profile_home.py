@@ -40,7 +40,7 @@ def require_writable_home(quick: bool) -> None:
 
 
 def keep_profile(profile: Profile) -> Path:
-    path = profile_folder(profile.info.calibration.quick) / f"{profile.id}.safetensors"
+    path = profile_folder(not profile.info.calibration.is_full) / f"{profile.id}.safetensors"
     if not path.exists():
         profile.save(path)
     return path
@@ -89,7 +89,7 @@ def profile_with_id(needed: str, given: ProfileLike | None = None) -> Profile:
 def profile_for_model(model: ModelId, quick: bool = False) -> Profile | None:
     """The model's newest full profile, or its newest quick one if that is asked for."""
     for path, header in _newest_first(quick):
-        if header.info.model and header.info.model.digest == model.digest:
+        if header.info.model and header.info.model.digest == model.digest and not header.info.calibration.kvtc:
             return load_profile(path)
     return None
 
@@ -131,7 +131,8 @@ def without_state(layout: Layout) -> Layout:
 
 
 def _newest_first(quick: bool) -> list[tuple[Path, ProfileHeader]]:
-    return sorted(_kept(quick), key=lambda kept: kept[1].created, reverse=True)
+    """Those with presets come before those made from dumps."""
+    return sorted(_kept(quick), key=lambda kept: (kept[1].info.has_presets, kept[1].created), reverse=True)
 
 
 def _kept(quick: bool) -> Iterator[tuple[Path, ProfileHeader]]:

@@ -19,21 +19,26 @@ _Positive = Annotated[float, Meta(gt=0)]
 
 
 class CurvePoint(Struct, frozen=True):
-    """Measured on text that calibration held back. `kl` is in nats per token; `ratio` is against 16-bit values."""
+    """Measured on text that calibration held back. `ratio` is against 16-bit values."""
 
     step: _Positive
-    kl: _Positive
+    kl: _Positive | None  # in nats per token; None if there was no model to measure it with
     ratio: _Positive
 
 
 class Calibration(Struct, frozen=True):
-    """How the profile was made. A `quick` one is never chosen in place of a full one."""
+    """How the profile was made. A `quick` or `kvtc` one is never chosen in place of a full one."""
 
     quick: bool
     source: str
     texts: Count
     text_tokens: Count
     gradients: bool = True
+    kvtc: bool = False
+
+    @property
+    def is_full(self) -> bool:
+        return not (self.quick or self.kvtc)
 
 
 class ProfileInfo(Struct, frozen=True):
@@ -46,15 +51,29 @@ class ProfileInfo(Struct, frozen=True):
     calibration: Calibration
     curve: list[CurvePoint] = []
 
+    @property
+    def has_presets(self) -> bool:
+        return any(point.kl for point in self.curve)
+
     def step_for_kl(self, kl: float) -> float:
         """Interpolates the curve. Below it, KL goes with the step's square; above it, the last step is kept."""
+        points = [(point.step, point.kl) for point in self.curve if point.kl]
+        if not points:
+            raise ProfileError(
+                "this profile was made without the model, so no quality was measured and it has no presets; "
+                "give transform:ratio=R or transform:step=S"
+            )
+        steps, kls = np.log(points).T
+        kls = np.maximum.accumulate(kls)
+        return float(np.exp(np.interp(log(kl), kls, steps) + min(log(kl) - kls[0], 0) / 2))
+
+    def step_for_ratio(self, ratio: float) -> float:
+        """Below the curve, halving the step costs a bit a value; above it, the last step is kept."""
         if not self.curve:
-            raise ProfileError("this profile has no measured curve, so it has no presets; give transform:step=S")
-        finest = self.curve[0]
-        if kl <= finest.kl:
-            return float(finest.step * (kl / finest.kl) ** 0.5)
-        kls = np.maximum.accumulate([point.kl for point in self.curve])
-        return float(np.exp(np.interp(log(kl), np.log(kls), np.log([point.step for point in self.curve]))))
+            raise ProfileError("this profile has no measured curve; give transform:step=S")
+        steps, ratios = np.log([(point.step, point.ratio) for point in self.curve]).T
+        more_bits = max(16 / ratio - 16 / self.curve[0].ratio, 0)
+        return float(np.exp(np.interp(log(ratio), np.maximum.accumulate(ratios), steps)) / 2**more_bits)
 
 
 class ProfileHeader(NamedTuple):

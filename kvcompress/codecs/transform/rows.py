@@ -16,8 +16,8 @@ from kvcompress.core.tensors import rounded_to
 # By layer and tensor name. A tensor that is not listed is not rotated.
 Ropes = Mapping[int, Mapping[str, Rope]]
 
-# The first tokens draw most attention and fit no statistics, so they are kept apart from the transform.
-SINK_TOKENS = 4
+# The first token draws most attention and fits no statistics, so it is kept apart from the transform.
+SINK_TOKENS = 1
 
 
 def sink_count(layout: Layout) -> int:

@@ -50,6 +50,18 @@ def chat_turn(tokenizer: Tokenizer, instruction: str | None = None) -> ChatTurn 
     return turn if instruction in turn.before else render(("user", f"{instruction}\n\n{_PLACEHOLDER}"))
 
 
+def between_turns(tokenizer: Tokenizer) -> str:
+    """The chat template's text from the end of a reply to the beginning of the user's next message."""
+    from jinja2 import TemplateError
+
+    conversation = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant", "user")]
+    try:
+        parts: list[str] = tokenizer.apply_chat_template(conversation, tokenize=False).split(_PLACEHOLDER)
+    except TemplateError:
+        return "\n\n"
+    return parts[2] if len(parts) == 4 else "\n\n"
+
+
 def end_ids(model: Model, tokenizer: Tokenizer) -> set[int]:
     """The tokens that end a reply."""
     configured = model.generation_config.eos_token_id

@@ -33,16 +33,16 @@ class Ranks(NamedTuple):
     def numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         return [part.tolist() for part in self.gather(torch.tensor(numbers, dtype=torch.int64))]
 
-    def from_first(self, data: bytes) -> bytes:
-        """Rank 0's bytes."""
+    def from_rank(self, sender: int, data: bytes) -> bytes:
+        """The bytes of one rank."""
         if self.size == 1:
             return data
-        size = self.numbers([len(data)])[0][0]
-        buffer = bytearray(data if self.rank == 0 else size)
+        size = self.numbers([len(data)])[sender][0]
+        buffer = bytearray(data if self.rank == sender else size)
         if not size:
             return b""
         tensor = torch.frombuffer(buffer, dtype=torch.uint8).to(self.device)
-        dist.broadcast(tensor, dist.get_global_rank(self.group, 0), self.group)
+        dist.broadcast(tensor, dist.get_global_rank(self.group, sender), self.group)
         return tensor.cpu().numpy().tobytes()
 
     def barrier(self) -> None:

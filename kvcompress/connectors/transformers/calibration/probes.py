@@ -1,59 +1,41 @@
-"""Probes: what is read on top of a text's cache to learn which of its errors the model would notice."""
+"""Runs probes on top of a cache, to learn which of its errors the model would notice."""
 
-import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from kvcompress.codecs.transform.fitting import HeldBack
 from kvcompress.connectors.transformers.batch import divergences
 from kvcompress.connectors.transformers.caches import to_transformers
+from kvcompress.connectors.transformers.calibration.cases import Probe
 from kvcompress.connectors.transformers.extraction import gather
-from kvcompress.connectors.transformers.forward import Model, Tokenizer, forward
+from kvcompress.connectors.transformers.forward import Model, forward
 from kvcompress.connectors.transformers.layers import Tensors, forget_state_updates
 from kvcompress.connectors.transformers.placement import placement_of
-from kvcompress.connectors.transformers.prompts import chat_turn, encode, encode_prompt
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import InputError
-
-_QUOTES = 4
-_REQUESTS = ("Quote a few passages from this text.", "What does the text say?", "Repeat the key facts, word for word.")
 
 
 class NoGradients(Exception):
     """The model cannot be differentiated, as with some quantised weights. The message says why."""
 
 
-class Case(NamedTuple):
-    context: list[int]
-    probe: list[int]
-
-
-def make_case(tokenizer: Tokenizer, text: list[int], as_chat: bool, rng: random.Random) -> Case:
-    """The probe goes on with the text and then quotes it, so that recall counts as well as gist."""
-    turn = chat_turn(tokenizer) if as_chat else None
-    body, probe = text[: -(len(text) // 12)], text[-(len(text) // 12) :]
-    if turn:
-        probe += encode(tokenizer, f"\n\n{rng.choice(_REQUESTS)}{turn.after}")
-    length = max(len(text) // 28, 2)
-    for number, start in enumerate(rng.sample(range(len(body) - length), _QUOTES)):
-        probe += (encode(tokenizer, "\n\n") if number or not turn else []) + body[start : start + length]
-    return Case(encode_prompt(tokenizer, turn.before if turn else "") + body, probe)
-
-
-def _predict(model: Model, cache: KVCache, probe: list[int]) -> torch.Tensor:
-    """`[probe tokens, vocabulary]` log-probabilities."""
-    past = to_transformers(model, [cache])
+def _predict(model: Model, cache: KVCache, probes: Sequence[Probe]) -> torch.Tensor:
+    """`[scored tokens, vocabulary]` log-probabilities. Each probe goes on from the cache by itself."""
+    past = to_transformers(model, [cache] * len(probes))
     for layer in past.layers:
         forget_state_updates(layer)
-    return forward(model, torch.tensor([probe]), past, last=len(probe))[0].log_softmax(-1)
+    ids, scored = (pad_sequence(list(map(torch.tensor, rows)), batch_first=True) for rows in zip(*probes, strict=True))
+    first = int(scored.any(0).nonzero()[0])
+    logits = forward(model, ids, past, last=ids.shape[1] - first)
+    return logits[scored[:, first:].to(logits.device)].log_softmax(-1)
 
 
 def sample_gradients(
-    model: Model, cache: KVCache, probe: list[int], draws: int, generator: torch.Generator
+    model: Model, cache: KVCache, probe: Probe, draws: int, generator: torch.Generator
 ) -> Iterator[KVCache]:
     """Gradients, with respect to the cache, of the log-probability of labels drawn from the model's predictions.
 
@@ -67,7 +49,7 @@ def sample_gradients(
     }
     flat = [leaf for named in leaves.values() for leaf in named.values()]
     with torch.enable_grad(), _as_no_gradients():
-        logp = _predict(model, _cache_like(cache, leaves), probe)
+        logp = _predict(model, _cache_like(cache, leaves), [probe])
     if logp.isnan().any():
         raise InputError("the model gave NaN during calibration; try --dtype float32")
     for labels in torch.multinomial(logp.detach().exp().cpu(), draws, replacement=True, generator=generator).T:
@@ -103,11 +85,15 @@ def _cache_like(cache: KVCache, tensors: dict[int, Tensors]) -> KVCache:
 
 
 @torch.no_grad()
-def hold_back(model: Model, cache: KVCache, probe: list[int]) -> HeldBack:
-    reference = _predict(model, cache, probe)
+def hold_back(model: Model, cache: KVCache, probes: Mapping[str, Sequence[Probe]]) -> HeldBack:
+    """`probes` are by kind. What is held waits on the host."""
+    references = {kind: _predict(model, cache, found).cpu() for kind, found in probes.items()}
 
     @torch.no_grad()
-    def divergence(restored: KVCache) -> float:
-        return float(divergences(reference, _predict(model, restored, probe)).mean())
+    def by_kind(restored: KVCache) -> dict[str, torch.Tensor]:
+        return {
+            kind: divergences(references[kind], _predict(model, restored, found).cpu())
+            for kind, found in probes.items()
+        }
 
-    return HeldBack(cache, divergence)
+    return HeldBack(cache.copy(), by_kind)

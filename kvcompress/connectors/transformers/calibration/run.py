@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Sequence
-from itertools import chain
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load, save
 
-from kvcompress.codecs.transform.fitting import fit_profile
+from kvcompress.codecs.transform.fitting import HeldBack, fit_profile
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_home import (
     ProfileLike,
@@ -19,13 +20,15 @@ from kvcompress.codecs.transform.profile_home import (
     without_state,
 )
 from kvcompress.codecs.transform.profile_info import Calibration
-from kvcompress.codecs.transform.statistics import Statistics, choose_groups, groups_of_size
-from kvcompress.connectors.transformers.calibration.probes import NoGradients, hold_back, make_case, sample_gradients
-from kvcompress.connectors.transformers.calibration.texts import pieces_of, sample_texts
+from kvcompress.codecs.transform.statistics import Statistics, plan_groups
+from kvcompress.connectors.transformers.calibration.cases import CONTINUATION, QUESTIONS, QUOTES, make_case
+from kvcompress.connectors.transformers.calibration.probes import NoGradients, hold_back, sample_gradients
+from kvcompress.connectors.transformers.calibration.texts import choose_texts
 from kvcompress.connectors.transformers.extraction import extract, gather
 from kvcompress.connectors.transformers.forward import Model, Tokenizer, context_length, evaluating
 from kvcompress.connectors.transformers.identity import identify
 from kvcompress.connectors.transformers.placement import placement_of
+from kvcompress.connectors.transformers.ranks import Ranks
 from kvcompress.connectors.transformers.rope_probe import probe_ropes
 from kvcompress.core.errors import UsageError
 from kvcompress.core.layout import Layout
@@ -37,12 +40,13 @@ class _Effort(NamedTuple):
     samples: int
     sample_tokens: int
     held_back: int
-    label_draws: int
 
 
-_FULL = _Effort(samples=56, sample_tokens=560, held_back=8, label_draws=2)
-_QUICK = _Effort(samples=14, sample_tokens=400, held_back=2, label_draws=2)
+_FULL = _Effort(samples=78, sample_tokens=740, held_back=12)
+_QUICK = _Effort(samples=20, sample_tokens=512, held_back=3)
 _MIN_SAMPLE_TOKENS = 32
+# Answers are short, so one draw of their labels says less than one of the other probes'.
+_DRAWS = {CONTINUATION: 1, QUOTES: 1, QUESTIONS: 2}
 
 
 def calibrate(
@@ -55,59 +59,66 @@ def calibrate(
     sample_tokens: int | None = None,
     group_layers: int | None = None,
     seed: int = 0,
+    kvtc: bool = False,
 ) -> Profile:
     """Makes the model's profile for the transform codec, and keeps it in the data folder.
 
-    It reads `samples` pieces of `sample_tokens` tokens from `texts`; the model writes those that `texts` cannot
-    supply. A `quick` profile is rougher, and is used only where it is named. `group_layers` sets how many layers
-    are coded together: more gives smaller caches and a larger profile.
+    It reads `samples` pieces of `sample_tokens` tokens: up to two thirds from `texts`, and the rest from its own
+    corpus. A `quick` profile is rougher. `group_layers` sets how many layers are coded together: more gives smaller
+    caches and a larger profile. `kvtc` makes a baseline in that method's style, with no gradients and all layers in
+    one group. Quick and KVTC profiles are used only where they are named.
     """
     effort = _QUICK if quick else _FULL
     samples = effort.samples if samples is None else samples
     sample_tokens = effort.sample_tokens if sample_tokens is None else sample_tokens
-    if samples < 1 or sample_tokens < _MIN_SAMPLE_TOKENS or (group_layers is not None and group_layers < 1):
-        raise UsageError(
-            f"calibration needs at least 1 sample, {_MIN_SAMPLE_TOKENS} tokens in each and 1 layer a group"
-        )
+    if samples < 1 or sample_tokens < _MIN_SAMPLE_TOKENS:
+        raise UsageError(f"calibration needs at least 1 sample, and {_MIN_SAMPLE_TOKENS} tokens in each")
     if length := context_length(model):
         sample_tokens = min(sample_tokens, length // 2)  # the rest is for the probe and the chat template
-    require_writable_home(quick)
+    require_writable_home(quick or kvtc)
+    shape, ranks = _shape_of(model), placement_of(model).ranks
+    groups = plan_groups(shape, _profile_budget(model), group_layers, kvtc)
 
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    total = samples + min(effort.held_back, samples)
-    pieces = pieces_of(tokenizer, [texts] if isinstance(texts, str) else texts, total, sample_tokens, rng)
-    if 0 < len(pieces) < total:
-        log.info("The text gives %d of the %d samples; the model writes the rest.", len(pieces), total)
-    written = sample_texts(model, tokenizer, total - len(pieces), sample_tokens, seed)
-    held_numbers = set(rng.sample(range(total), total - samples))
+    rng, generator, held = random.Random(seed), torch.Generator().manual_seed(seed), min(effort.held_back, samples)
+    chosen, given = choose_texts(
+        tokenizer, [texts] if isinstance(texts, str) else texts, samples + held, sample_tokens, rng
+    )
+    if len(chosen) < samples + held:
+        log.warning("There is text for only %d of the %d samples; give more with --text.", len(chosen) - held, samples)
+    held_numbers = {(2 * number + 1) * len(chosen) // (2 * held) for number in range(held)}
 
-    shape = _shape_of(model)
-    groups = groups_of_size(shape, group_layers) if group_layers else choose_groups(shape, _profile_budget(model))
-    statistics, held_back, tokens = Statistics(shape, groups, probe_ropes(model)), [], 0
-    weighted = True
+    # Each rank sums and fits only its share of the groups.
+    statistics = Statistics(shape, groups, probe_ropes(model), range(ranks.rank, len(groups), ranks.size))
+    held_back: list[HeldBack] = []
+    tokens, weighted = 0, not kvtc
     with evaluating(model):
-        for number, text in enumerate(track(chain(pieces, written), "Reading samples", total)):
-            case = make_case(tokenizer, text, rng.random() < 0.5, rng)
+        for number, text in enumerate(track(chosen, "Reading samples", len(chosen))):
+            is_held = number in held_numbers
+            as_chat = (len(held_back) if is_held else number) % 2 == 0
+            case = make_case(tokenizer, text, as_chat, rng, room=length)
             part = extract(model, case.context)
-            probe, cache = case.context[part.tokens :] + case.probe, gather(model, part)
-            if number in held_numbers:
-                held_back.append(hold_back(model, cache, probe))
+            case, cache = case.resumed_from(part.tokens), gather(model, part)
+            if is_held:
+                held_back.append(hold_back(model, cache, case.probes))
                 continue
             tokens += cache.tokens
-            statistics.add_cache(cache)
+            probes = [(case.as_one(kind), _DRAWS[kind]) for kind in case.probes if weighted]
             try:
-                for gradient in sample_gradients(model, part, probe, effort.label_draws, generator) if weighted else ():
-                    statistics.add_gradient(gradient)
+                statistics.add(cache, (g for probe in probes for g in sample_gradients(model, part, *probe, generator)))
             except NoGradients as reason:
                 weighted = False
+                statistics.add(cache)
                 log.warning("Calibrating without gradients (%s), so caches will be larger at equal quality.", reason)
-        source = (
-            "the model's own text" if not pieces else "given text" if len(pieces) == total else "given and own text"
-        )
-        profile = fit_profile(statistics, Calibration(quick, source, samples, tokens, statistics.weighted), held_back)
+        source = "given text and the corpus" if given else "the corpus"
+        calibration = Calibration(quick, source, len(chosen) - held, tokens, statistics.weighted, kvtc)
+        profile = fit_profile(statistics, calibration, held_back, partial(_from_owner, ranks), model.device)
     profile = _same_on_every_rank(model, profile) or profile
     log.info("Kept profile %s as %s", profile.id, keep_profile(profile))
     return profile
+
+
+def _from_owner(ranks: Ranks, group: int, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return tensors if ranks.size == 1 else load(ranks.from_rank(group % ranks.size, save(tensors)))
 
 
 def _same_on_every_rank(model: Model, profile: Profile | None) -> Profile | None:
@@ -116,7 +127,7 @@ def _same_on_every_rank(model: Model, profile: Profile | None) -> Profile | None
     ids = ranks.numbers([int(profile.id[:15], 16) if profile else -1])
     if ids[0] == [-1] or all(other == ids[0] for other in ids):
         return None if ids[0] == [-1] else profile
-    return Profile.from_bytes([ranks.from_first(profile.to_bytes() if profile and ranks.rank == 0 else b"")])
+    return Profile.from_bytes([ranks.from_rank(0, profile.to_bytes() if profile and ranks.rank == 0 else b"")])
 
 
 def ensure_profile(
@@ -129,6 +140,7 @@ def ensure_profile(
         return profile
     identity = identify(model)
     kept = profile_for_model(identity) or (profile_for_model(identity, quick=True) if quick else None)
+    kept = kept if kept and kept.info.has_presets else None  # one from dumps is worse than one made now
     if found := _same_on_every_rank(model, kept):
         return found
     log.warning("There is no profile for %s, so it is being calibrated now. This takes minutes, once.", identity)

@@ -1,20 +1,52 @@
-"""The text that calibration reads: pieces of the user's, made up to the full number with the model's own."""
+"""The text that calibration reads: pieces of the user's, and a small model-written corpus that has questions too."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from importlib.resources import files
 from itertools import zip_longest
+from typing import NamedTuple
 
-import torch
+import msgspec
 
-from kvcompress.connectors.transformers.batch import continue_prompts
-from kvcompress.connectors.transformers.calibration.openings import OPENINGS
-from kvcompress.connectors.transformers.forward import Model, Tokenizer, new_cache
-from kvcompress.connectors.transformers.prompts import encode, encode_prompt, end_ids
+from kvcompress.connectors.transformers.forward import Tokenizer
+from kvcompress.connectors.transformers.prompts import encode
 from kvcompress.core.errors import InputError
 
 _CHARACTERS_PER_TOKEN = 8  # generous, so that an excerpt gives at least one piece
-_BATCH = 16
-_TOP_K = 200  # keeps a small model's text from drifting into noise
+# The rest stays the corpus's, so that questions, code and other languages are always met.
+_MOST_FROM_USER = 2 / 3
+
+
+class Text(NamedTuple):
+    ids: list[int]
+    questions: Sequence[tuple[str, str]] = ()  # with their answers
+
+
+class _Entry(msgspec.Struct):
+    text: str
+    questions: list[tuple[str, str]]
+
+
+class _CorpusFile(msgspec.Struct):
+    texts: list[_Entry]
+
+
+def choose_texts(
+    tokenizer: Tokenizer, given: Sequence[str], count: int, tokens: int, rng: random.Random
+) -> tuple[list[Text], int]:
+    """Up to `count` texts of up to `tokens` tokens, those of a kind together; and how many are the user's."""
+    corpus = read_corpus()
+    wanted = max(int(count * _MOST_FROM_USER), count - len(corpus))
+    texts = [Text(piece) for piece in pieces_of(tokenizer, given, wanted, tokens, rng)]
+    ours = min(count - len(texts), len(corpus))
+    for entry in (corpus[number * len(corpus) // ours] for number in range(ours)):
+        texts.append(Text(encode(tokenizer, entry.text)[:tokens], entry.questions))
+    return texts, len(texts) - ours
+
+
+def read_corpus() -> list[_Entry]:
+    paths = sorted(files(__package__).joinpath("corpus").iterdir(), key=str, reverse=True)
+    return [entry for path in paths for entry in msgspec.toml.decode(path.read_bytes(), type=_CorpusFile).texts]
 
 
 def pieces_of(
@@ -36,25 +68,3 @@ def pieces_of(
     if texts and not chosen:
         raise InputError(f"the calibration text is too short: give one of at least {-(-tokens // 2)} tokens, or none")
     return chosen
-
-
-def sample_texts(model: Model, tokenizer: Tokenizer, count: int, tokens: int, seed: int) -> Iterator[list[int]]:
-    """Texts of `tokens` tokens that the model writes itself, a batch at a time."""
-    generator = torch.Generator().manual_seed(seed)
-    start = encode_prompt(tokenizer, "")
-    special = sorted({*tokenizer.all_special_ids, *end_ids(model, tokenizer)})
-
-    def choose(logits: torch.Tensor) -> torch.Tensor:
-        logits[:, [token for token in special if token < logits.shape[1]]] = -torch.inf
-        if logits.isnan().any():
-            raise InputError("the model gave NaN while writing its calibration text; try --dtype float32")
-        best, candidates = logits.topk(min(_TOP_K, logits.shape[1]))
-        return candidates.cpu().gather(1, torch.multinomial(best.softmax(-1).cpu(), 1, generator=generator))[:, 0]
-
-    batches = -(-count // _BATCH)
-    for batch in range(batches):
-        numbers = range(batch * count // batches, (batch + 1) * count // batches)
-        openings = [encode(tokenizer, OPENINGS[number % len(OPENINGS)])[: tokens // 2] for number in numbers]
-        prompts, lengths = [start + opening for opening in openings], [tokens - len(opening) for opening in openings]
-        written = continue_prompts(model, new_cache(model), prompts, lengths, choose)
-        yield from (opening + rest for opening, rest in zip(openings, written, strict=True))
