@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.caches import assert_identical, assert_same_layout, odd_cache
+from support.caches import BASELINES, assert_identical, assert_same_layout, odd_cache
 from support.reference_decoder import decode_file
 
 import kvcompress as kvc
@@ -36,6 +36,13 @@ def test_golden_files_open(folder, kernel, monkeypatch):
     expected = kvc.load_dump(folder / "transform.safetensors")
     assert_same_layout(restored, expected)
     torch.testing.assert_close(list(restored.parts()), list(expected.parts()), atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("name", BASELINES)
+def test_golden_files_of_the_baselines_open(folder, name):
+    restored, expected = kvc.load(folder / f"{name}.kvc"), kvc.load_dump(folder / f"{name}.safetensors")
+    torch.testing.assert_close(list(restored.parts()), list(expected.parts()))
 
 
 @pytest.mark.parametrize("codec", ["none", "lossless", "transform"])

@@ -95,3 +95,19 @@ def test_a_dump_is_not_a_profile(tmp_path):
     kvc.save_dump(correlated_cache(3), tmp_path / "dump")
     with pytest.raises(kvc.FormatError, match="is not a profile"):
         kvc.Profile.load(tmp_path / "dump")
+
+
+def test_a_large_profile_stays_in_its_file_and_notices_a_change(profile, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvcompress.codecs.transform.profile._LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr("kvcompress.codecs.transform.profile_file._KEPT_BYTES", 2000)
+    cache = correlated_cache(50)
+    for name in ("replaced", "overwritten"):
+        profile.save(tmp_path / name)
+    replaced, overwritten = kvc.Profile.load(tmp_path / "replaced"), kvc.Profile.load(tmp_path / "overwritten")
+    synthetic_profile(seed=1).save(tmp_path / "replaced")
+    (tmp_path / "overwritten").write_bytes((tmp_path / "replaced").read_bytes())
+
+    data = kvc.compress(cache, "transform", profile=profile)
+    assert (replaced.nbytes, kvc.compress(cache, "transform", profile=replaced)) == (profile.nbytes, data)
+    with pytest.raises(kvc.ProfileError, match="overwritten while it was in use"):
+        kvc.decompress(data, profile=overwritten)

@@ -9,8 +9,9 @@ from support.models import TEXT, divergence_on, random_ids
 
 import kvcompress as kvc
 from kvcompress.codecs.transform.statistics import Statistics
+from kvcompress.connectors.transformers.calibration.cases import QUESTIONS, make_case
 from kvcompress.connectors.transformers.calibration.run import ensure_profile
-from kvcompress.connectors.transformers.calibration.texts import pieces_of
+from kvcompress.connectors.transformers.calibration.texts import Text, choose_texts, pieces_of, read_corpus
 from kvcompress.connectors.transformers.rope_probe import probe_ropes
 from kvcompress.core.rope import unrotate
 
@@ -104,6 +105,23 @@ def test_pieces_come_from_every_text_and_never_overlap(tokenizer):
     assert sorted(len(piece) for piece in pieces if "x" in piece) == [20, 40, 40]
     starts = sorted(long.index(piece) for piece in pieces if "x" not in piece)
     assert len(starts) == 5 and min(torch.tensor(starts).diff()) >= 40
+
+
+def test_the_corpus_fills_up_a_users_text_and_its_answers_are_in_its_texts(tokenizer):
+    assert all(answer in entry.text for entry in read_corpus() for _, answer in entry.questions)
+    texts, given = choose_texts(tokenizer, [TEXT * 200], 9, 300, random.Random(0))
+    assert (given, [bool(text.questions) for text in texts]) == (6, [False] * 6 + [True] * 3)
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_only_the_answers_of_questions_that_the_context_answers_are_scored(as_chat):
+    tokenizer = models.byte_tokenizer(chat_template="{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}")
+    questions = [("When?", "at dusk"), ("Who?", "a stranger"), ("What?", "the lamp")]
+    case = make_case(tokenizer, Text(tokenizer(TEXT * 3).input_ids, questions), as_chat, random.Random(0))
+    ids, scored = case.resumed_from(len(case.context) - 1).as_one(QUESTIONS)
+    predicted = tokenizer.decode([token for token, counts in zip(ids[1:], scored, strict=False) if counts])
+    assert predicted == ("at duskthe lamp" if as_chat else " at dusk the lamp")
+    assert ids[0] == case.context[-1] and ("at dusk<user>\n\nQuestion: What?" in tokenizer.decode(ids)) == as_chat
 
 
 def test_a_text_too_short_to_use_is_refused(tiny, tokenizer):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
-from support.caches import correlated_cache, odd_cache, synthetic_profile
+from support.caches import BASELINES, correlated_cache, odd_cache, synthetic_profile
 
 import kvcompress as kvc
 
@@ -22,6 +22,12 @@ for codec in ("none", "lossless"):
 
 profile, cache = synthetic_profile(), correlated_cache(70, torch.float32)
 cache.layers[1].tensors["value"][0, 30] *= 200  # escapes
+for tensor in cache.parts():
+    tensor[:, 40:45] = tensor[:, 30:31]  # links
 profile.save(folder / "profile.safetensors")
 kvc.save(cache, folder / "transform.kvc", "transform:step=0.05", profile=profile, frame_tokens=50)
 kvc.save_dump(kvc.load(folder / "transform.kvc", profile=profile), folder / "transform.safetensors")
+
+for name, spec in BASELINES.items():
+    kvc.save(correlated_cache(12), folder / f"{name}.kvc", spec)
+    kvc.save_dump(kvc.load(folder / f"{name}.kvc"), folder / f"{name}.safetensors")

@@ -14,6 +14,12 @@ from kvcompress.core.rope import rotate
 from kvcompress.core.tensors import bytes_of
 
 DTYPES = [torch_dtype(name) for name in FLOAT_TYPES]
+# By the name of its golden file.
+BASELINES = {
+    **{name: name for name in ("zstd", "fp8", "int8", "int4", "turboquant")},
+    "kivi": "kivi:bits=3,group=4,window=2",
+    "cachegen": "cachegen:tp=2",
+}
 MODEL = ModelId("synthetic", "0" * 32)
 ROPE = Rope(False, 0, (1.0, 0.1, 0.01, 0.001))
 LAYERS, HEADS, KEY_WIDTH, VALUE_WIDTH = 4, 2, 8, 6
@@ -103,7 +109,7 @@ def assert_identical(found, expected):
 
 def noise_profile(shape):
     """For caches of unit noise with the layers of this layout. It has no gradients, so the step sets the error."""
-    shape = replace(without_state(shape), start=0, end=0)
+    shape = replace(without_state(shape.select(end=shape.start)), start=0, end=0)
     statistics, generator = Statistics(shape, groups_of_size(shape, 2), {}), torch.Generator().manual_seed(0)
     layers = {index: replace(layer, tokens=2000) for index, layer in shape.layers.items()}
     cache = KVCache.empty(replace(shape, end=2000, layers=layers)).to_dtype(torch.float32)

@@ -20,10 +20,10 @@ from kvcompress.core.errors import FormatError, ProfileError
 from kvcompress.core.layout import Layout
 from kvcompress.core.progress import log
 
-# The KL that each preset stays under, in nats per token.
+# The KL that each preset stays under on ordinary text, in nats per token.
 PRESET_KL = {"fine": 0.003, "default": 0.008, "small": 0.025, "tiny": 0.07}
 # The curve is measured on a dozen texts, and other text differs, so a preset aims this much lower.
-_MARGIN = 0.8
+_MARGIN = 0.9
 
 _MIN_STEP, _MAX_STEP = 1e-12, 1e6
 _STEPS = range(index_of(_MIN_STEP) + 1, index_of(_MAX_STEP))

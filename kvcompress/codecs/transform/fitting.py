@@ -1,8 +1,7 @@
 """From calibration's statistics to a finished profile: the transform, then its tables, then its curve."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from statistics import fmean
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -109,9 +108,12 @@ def _measure(profile: Profile, step: int, held_back: Sequence[HeldBack], device:
         if number in restored:
             restored[number].write(decode_frame(Frame.open(Record(memoryview(data))), codec, device))
 
-    by_kind = defaultdict(list)
-    for number, case in enumerate(held_back):
-        for kind, divergences in case.divergences(restored.pop(number)).items() if case.divergences else ():
-            by_kind[kind].append(divergences)
-    kl = max(fmean(float(torch.cat(found).mean()) for found in by_kind.values()), 1e-12) if by_kind else None
+    means = [
+        float(by_token.mean())
+        for number, case in enumerate(held_back)
+        if case.divergences
+        for by_token in case.divergences(restored.pop(number)).values()
+    ]
+    # Among so few texts, a mean would be that of one or two tokens of the hardest.
+    kl = max(median(means), 1e-12) if means else None
     return CurvePoint(size_of(step), kl, 2 * values / stored)

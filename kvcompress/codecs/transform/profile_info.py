@@ -22,7 +22,7 @@ class CurvePoint(Struct, frozen=True):
     """Measured on text that calibration held back. `ratio` is against 16-bit values."""
 
     step: _Positive
-    kl: _Positive | None  # in nats per token; None if there was no model to measure it with
+    kl: _Positive | None  # the median probe's, in nats per token; None if there was no model to measure it with
     ratio: _Positive
 
 

@@ -77,7 +77,7 @@ def calibrate(
         sample_tokens = min(sample_tokens, length // 2)  # the rest is for the probe and the chat template
     require_writable_home(quick or kvtc)
     shape, ranks = _shape_of(model), placement_of(model).ranks
-    groups = plan_groups(shape, _profile_budget(model), group_layers, kvtc)
+    groups = plan_groups(shape, profile_budget(model), group_layers, kvtc)
 
     rng, generator, held = random.Random(seed), torch.Generator().manual_seed(seed), min(effort.held_back, samples)
     chosen, given = choose_texts(
@@ -151,7 +151,7 @@ def _shape_of(model: Model) -> Layout:
     return replace(without_state(whole_layout(placement_of(model).shape)), model=identify(model))
 
 
-def _profile_budget(model: Model) -> int:
+def profile_budget(model: Model) -> int:
     """2% of the 16-bit weights for a large model. A small one may take a quarter, up to 1 GB."""
     weights = 2 * sum(weight.numel() for weight in model.parameters())
     return int(max(0.02 * weights, min(0.25 * weights, 1e9), 16e6))

@@ -1,0 +1,89 @@
+"""The transform's steps across tokens: prediction from earlier ones, and a step for each."""
+
+import numpy as np
+import pytest
+import torch
+from support.caches import MODEL, correlated_cache, noise_profile, random_floats, rms_error
+
+import kvcompress as kvc
+from kvcompress.codecs.transform.fitting import HeldBack, fit_profile
+from kvcompress.codecs.transform.prediction import WEIGHT_UNIT, Links, find_links
+from kvcompress.codecs.transform.profile_info import Calibration
+from kvcompress.codecs.transform.statistics import Statistics
+
+
+def cache_of(rows, **options):
+    return kvc.KVCache([kvc.Layer({"key": rows[None]})], start=256, **options)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_repeated_tokens_cost_a_fraction_of_new_ones_at_the_same_error():
+    fresh, repeated = cache_of(noise(512, 256)), cache_of(noise(16, 256).repeat(32, 1) + 0.02 * noise(512, 256, seed=1))
+    profile, sizes = noise_profile(fresh.layout), []
+    for cache in (fresh, repeated):
+        data = kvc.compress(cache, "transform:step=0.1", profile=profile)
+        assert rms_error(kvc.decompress(data, profile=profile), cache) < 0.031
+        sizes.append(len(data))
+    assert sizes[1] < sizes[0] / 2.5
+
+
+def test_links_find_a_mixture_and_stay_within_their_span_and_bound():
+    values = 20 * noise(600, 128)
+    values[100] = 0.5 * values[3] - 0.25 * values[70]
+    values[200] = 3 * values[9]
+    values[300] = values[250]
+    links = find_links(values, torch.full((128,), 20.0))
+    assert (links.sources[100, :2].tolist(), links.weights[100].tolist()) == ([3, 70], [4, -2, 0])
+    assert links.sources[200, 0] == 9 and np.abs(links.weights).sum(1).max() == WEIGHT_UNIT
+    assert not links.weights[300].any() or links.sources[300].min() >= 256
+    counts, distances, weights = links.stored()
+    assert np.array_equal(Links.checked(counts, distances, weights).weights, links.weights)
+
+
+@pytest.mark.parametrize(
+    ("counts", "distances", "weights"), [([0, 1], [2], [8]), ([0, 1], [0], [8]), ([0, 2], [1, 1], [8, 1])]
+)
+def test_an_impossible_link_is_refused(counts, distances, weights):
+    with pytest.raises(kvc.FormatError, match="impossible prediction"):
+        Links.checked(*map(np.array, (counts, distances, weights)))
+
+
+def test_tokens_like_those_that_had_large_gradients_get_a_finer_step():
+    spread = torch.tensor([3.0] + [1.0] * 47)
+    statistics = Statistics(cache_of(noise(0, 48), model=MODEL).layout, [(0,)], {})
+    for seed in range(4):
+        rows = noise(500, 48, seed=seed) * spread
+        statistics.add(cache_of(rows), [cache_of(noise(500, 48, seed=10 + seed) * (rows[:, :1] / 6).exp())])
+    cache = cache_of(rows := noise(1000, 48, seed=9) * spread)
+    profile = fit_profile(statistics, Calibration(False, "noise", 4, 2000), [HeldBack(cache, None)])
+    restored = kvc.decompress(kvc.compress(cache, "transform:step=0.2", profile=profile), profile=profile)
+    errors = (next(restored.parts())[0] - rows).square().mean(1)
+    assert errors[rows[:, 0] < -3].mean() > 8 * errors[rows[:, 0] > 3].mean()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("ratio", [2.5, 7, 12])
+def test_a_ratio_is_met_closely_with_every_byte_counted(profile, ratio, dtype):
+    cache = correlated_cache(1000, dtype)
+    cache.layers[1].tensors["value"][0, 100:300] += random_floats((200, 6), dtype) / 4  # the curve has not seen this
+    data = kvc.compress(cache, f"transform:ratio={ratio}", profile=profile)
+    assert ratio <= cache.nbytes / len(data) < 1.06 * ratio
+    assert kvc.decompress(data, profile=profile).tokens == 1000
+
+
+def test_a_ratio_out_of_reach_is_said_so_and_keeps_a_known_quality(profile, caplog):
+    cache = correlated_cache(20, torch.float32)
+    data = kvc.compress(cache, "transform:ratio=500", profile=profile)
+    assert f"reaches {cache.nbytes / len(data):.1f}" in caplog.text
+    assert rms_error(kvc.decompress(data, profile=profile), cache) ** 2 < 1.5 * profile.info.curve[-1].kl
+
+
+def test_a_store_takes_a_ratios_step_from_the_curve(profile):
+    cache = correlated_cache(1024)
+    with kvc.Store("memory://", "transform:ratio=7", profile=profile) as store:
+        store.put(cache)
+        assert store.get(kvc.Namespace.of(cache.layout), cache.token_ids).tokens == 1024
+        assert store.stats().tiers[0].ratio == pytest.approx(7, rel=0.1)
