@@ -5,7 +5,6 @@ python benchmarks/calibration.py CONFIG_FOLDER [--tokenizer M] [--samples N] [--
 
 import argparse
 import os
-import resource
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from memory import peak_bytes, reset_peak, resident_bytes
 from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -39,10 +39,6 @@ def time_calls(owner: Any, name: str, label: str) -> None:
     setattr(owner, name, timed)
 
 
-def resident_gigabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
@@ -64,7 +60,8 @@ def main() -> None:
     config.num_hidden_layers, config.vocab_size = len(groups[0]), len(tokenizer)
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    before = resident_gigabytes()
+    before = resident_bytes()
+    reset_peak()
     for owner, name in ((run, "extract"), (probes, "_predict"), (torch.autograd, "grad")):
         time_calls(owner, name, "the model's passes")
     time_calls(Statistics, "add", "sums")
@@ -77,7 +74,7 @@ def main() -> None:
     print(f"One group of {len(groups[0])} layers, {arguments.samples} samples and as many held back:")
     for label, spent in seconds.items():
         print(f"  {label}: {spent:.1f} s")
-    print(f"  peak memory beyond the weights: {resident_gigabytes() - before:.2f} GB")
+    print(f"  peak memory beyond the weights: {(peak_bytes() - before) / 1e9:.2f} GB")
     print(f"  profile: {profile.nbytes / 1e6:.0f} MB")
     part = shard_layout(replace(profile.shape, model=None), 0, config.num_key_value_heads)
     print(f"  one of {config.num_key_value_heads} ranks decodes with {profile.decoding_bytes(part) / 1e6:.0f} MB")

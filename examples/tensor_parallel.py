@@ -1,6 +1,6 @@
 """Prefill with tensor parallelism, compress the cache, decode from it, and measure what that cost in F1.
 
-torchrun --nproc-per-node 3 examples/tensor_parallel.py HuggingFaceTB/SmolLM2-135M-Instruct [SQUAD_FILE]
+torchrun --nproc-per-node 3 examples/tensor_parallel.py HuggingFaceTB/SmolLM2-135M-Instruct [QUESTIONS_FILE]
 """
 
 import os
@@ -16,10 +16,10 @@ from kvcompress.eval.sample import SAMPLE
 name, parallel = sys.argv[1], DistributedConfig(tp_size=int(os.environ["WORLD_SIZE"]))
 model = AutoModelForCausalLM.from_pretrained(name, distributed_config=parallel)
 tokenizer = AutoTokenizer.from_pretrained(name)
-passages = kvc.read_squad(sys.argv[2]) if len(sys.argv) > 2 else [SAMPLE]
+passages = kvc.read_questions(sys.argv[2]) if len(sys.argv) > 2 else [SAMPLE]
 
 # Every rank runs every line. With no profile for the model yet, this calibrates first.
-result = kvc.evaluate(model, tokenizer, passages, ["transform"], max_new_tokens=12)
+result = kvc.evaluate(model, tokenizer, passages, ["transform"])
 
 ids = tokenizer(passages[0].context).input_ids
 cache = kvc.gather(model, kvc.extract(model, ids))  # this rank's heads, and then all of them

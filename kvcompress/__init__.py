@@ -32,8 +32,11 @@ if TYPE_CHECKING:
     from kvcompress.core.dump import load_dump, save_dump
     from kvcompress.core.layout import ModelId
     from kvcompress.core.shards import join, shard
-    from kvcompress.eval.data import read_squad
+    from kvcompress.eval.data import read_questions
+    from kvcompress.eval.report import write_report
     from kvcompress.eval.runner import evaluate
+    from kvcompress.eval.sweep import sweep
+    from kvcompress.eval.verdict import judge
     from kvcompress.storage.keys import Namespace
     from kvcompress.storage.store import Store
 
@@ -65,14 +68,17 @@ __all__ = [
     "identify",
     "inject",
     "join",
+    "judge",
     "load",
     "load_dump",
     "namespace",
-    "read_squad",
+    "read_questions",
     "save",
     "save_dump",
     "set_identity",
     "shard",
+    "sweep",
+    "write_report",
 ]
 
 _MODULES = {
@@ -89,7 +95,10 @@ _MODULES = {
     "core.dump": ("load_dump", "save_dump"),
     "core.layout": ("ModelId",),
     "core.shards": ("join", "shard"),
-    "eval.data": ("read_squad",),
+    "eval.data": ("read_questions",),
+    "eval.report": ("write_report",),
+    "eval.sweep": ("sweep",),
+    "eval.verdict": ("judge",),
     "eval.runner": ("evaluate",),
     "storage.keys": ("Namespace",),
     "storage.store": ("Store",),

@@ -17,7 +17,9 @@ from kvcompress.cli.eval import evaluate
 from kvcompress.cli.extract import extract
 from kvcompress.cli.generate import generate
 from kvcompress.cli.inspect import inspect
+from kvcompress.cli.simulate import simulate
 from kvcompress.cli.store import store_commands
+from kvcompress.cli.sweep import sweep
 from kvcompress.core.display import printable
 from kvcompress.core.errors import KVCompressError, UsageError
 from kvcompress.core.launch import is_first_rank, launched_as
@@ -33,6 +35,8 @@ app = typer.Typer(
 for _command in (demo, calibrate, extract, compress, decompress, inspect, generate):
     app.command()(_command)
 app.command("eval")(evaluate)
+app.command()(sweep)
+app.command()(simulate)
 app.add_typer(store_commands, name="store")
 
 

@@ -16,6 +16,9 @@ Command = Callable[..., None]
 Profile = Annotated[
     str | None, Option("--profile", metavar="PROFILE", help="A profile's file or id. By default, a kept one is found.")
 ]
+Codecs = Annotated[
+    list[str], Option("--codec", metavar="SPEC", help="A codec to compare, or your own as FILE.py:NAME; repeats.")
+]
 Url = Annotated[str, Argument(metavar="URL", help="A folder, or a URL such as redis://host:6379/0.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Salt = Annotated[str | None, Option("--tenant", "--salt", help="A tenant's salt. Tenants never share entries.")]

@@ -81,11 +81,14 @@ def decode_frame(frame: Frame, codec: Codec, device: torch.device, only: Layout 
 
 
 class FrameDecoder:
-    """Decodes frames of any representation. Without `profile`, each frame's is looked for in the data folder."""
+    """Decodes frames of any representation. Without `profile`, each frame's is looked for in the data folder.
 
-    def __init__(self, profile: ProfileLike | None = None) -> None:
+    `known` is a codec to use for its own frames, which need not be registered.
+    """
+
+    def __init__(self, profile: ProfileLike | None = None, known: Codec | None = None) -> None:
         self._profile = profile
-        self._codecs: dict[Representation, Codec] = {}
+        self._codecs = {representation_of(known, derived): known for derived in (False, True)} if known else {}
 
     def codec(self, representation: Representation) -> Codec:
         if representation not in self._codecs:

@@ -37,6 +37,14 @@ def table(*headings: str, numbers_from: int | None = None) -> Table:
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
 
 
+def table_of(rows: list[list[str]], numbers_from: int | None = None) -> Table:
+    """The first row has the headings."""
+    shown = table(*rows[0], numbers_from=numbers_from)
+    for row in rows[1:]:
+        shown.add_row(*map(plain, row))
+    return shown
+
+
 def show(*items: RenderableType) -> None:
     """Prints results, on standard output."""
     console = Console(highlight=False)

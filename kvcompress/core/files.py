@@ -22,8 +22,11 @@ _MARKS = (
 
 
 def read_text(path: PathLike) -> str:
+    return decode_text(Path(path).read_bytes(), path)
+
+
+def decode_text(data: bytes, path: PathLike) -> str:
     """UTF-8, or what a byte-order mark says. Line ends stay as they are, since they change the tokens."""
-    data = Path(path).read_bytes()
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)

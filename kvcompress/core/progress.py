@@ -2,7 +2,9 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from typing import TypeVar
 
 from kvcompress.core.launch import is_first_rank
@@ -22,7 +24,9 @@ def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]
 
         yield from progress.track(items, description, total, console=Console(stderr=True))
         return
+    started = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
         if done * _LINES_PER_TASK // total > (done - 1) * _LINES_PER_TASK // total:
-            log.info("%s: %d of %d", description, done, total)
+            left = timedelta(seconds=round((time.monotonic() - started) * (total - done) / done))
+            log.info("%s: %d of %d%s", description, done, total, f", about {left} left" if left else "")

@@ -29,3 +29,12 @@ def parse_duration(given: str | float) -> float:
     if not match or match[2] not in _SECONDS or not 0.001 <= (seconds := float(match[1]) * _SECONDS[match[2]]) < 1e9:
         raise UsageError(f"{given!r} is not a duration; write it like 250ms, 30s, 12h or 7d")
     return seconds
+
+
+def parse_speed(given: str) -> float:
+    """Bytes a second, from text like `500MB/s`, `10Gbit/s` or `10Gbps`. `Gb/s` could mean either."""
+    match = re.fullmatch(r"\s*(.*?)(bit/s|bps|B/s)\s*", given)
+    try:
+        return parse_size(match[1] if match else "") / (1 if match and match[2] == "B/s" else 8)
+    except UsageError:
+        raise UsageError(f"{given!r} is not a speed; write it like 500MB/s or 10Gbit/s") from None

@@ -1,6 +1,9 @@
 """What an evaluation needs of an engine, and Transformers as one."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from itertools import product
+from time import perf_counter
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -10,12 +13,14 @@ from kvcompress.connectors.transformers.extraction import extract, gather
 from kvcompress.connectors.transformers.forward import Model, Tokenizer, context_length, evaluating
 from kvcompress.connectors.transformers.identity import identify
 from kvcompress.connectors.transformers.prompts import end_ids
+from kvcompress.connectors.transformers.ranks import ranks_of
 from kvcompress.core.cache import KVCache
 from kvcompress.core.layout import ModelId
-from kvcompress.eval.qa import Tokenised
+from kvcompress.eval.contenders import seconds_since
+from kvcompress.eval.tasks import Case
 
-# Each question in a batch gets its own copy of the context's cache.
-_BATCH_QUESTIONS, _BATCH_BYTES = 8, 2**30
+# Each row of a batch has its own copy of a cache, and logits for each of its tokens.
+_BATCH_ROWS, _BATCH_BYTES, _BATCH_TOKENS = 64, 2**30, 2048
 
 
 class EngineFacts(NamedTuple):
@@ -26,6 +31,7 @@ class EngineFacts(NamedTuple):
     cache_dtype: torch.dtype
     device: torch.device  # where caches are restored
     context_length: int | None
+    settings: dict[str, Any]  # whatever else could change a reply
 
 
 class Reply(NamedTuple):
@@ -36,33 +42,47 @@ class Reply(NamedTuple):
 class Engine(Protocol):
     facts: EngineFacts
 
-    def prefill(self, context: list[int]) -> KVCache:
-        """With all layers and heads."""
+    def prefill(self, context: list[int]) -> tuple[KVCache, float]:
+        """With all layers and heads, and the seconds that it took."""
 
-    def ask(self, cache: KVCache, tokenised: Tokenised, max_new_tokens: int) -> list[Reply]:
-        """Goes on from `cache`, which stands for the context, with each of the prompts."""
+    def ask(self, caches: Sequence[KVCache], case: Case, max_new_tokens: int) -> list[list[Reply]]:
+        """Goes on from each cache, which stands for the context, with each of the prompts."""
 
 
 class TransformersEngine:
     def __init__(self, model: Model, tokenizer: Tokenizer, cache_dtype: torch.dtype | None) -> None:
         self._model, self._cache_dtype, self._stop_ids = model, cache_dtype, end_ids(model, tokenizer)
         dtypes, length = (model.dtype, cache_dtype or model.dtype), context_length(model)
-        self.facts = EngineFacts("transformers", "transformers", identify(model), *dtypes, model.device, length)
+        settings = {"stop_ids": sorted(self._stop_ids), "tensor_parallel_size": ranks_of(model).size}
+        self.facts = EngineFacts(
+            "transformers", "transformers", identify(model), *dtypes, model.device, length, settings
+        )
 
-    def prefill(self, context: list[int]) -> KVCache:
-        return gather(self._model, extract(self._model, context, dtype=self._cache_dtype))
+    def prefill(self, context: list[int]) -> tuple[KVCache, float]:
+        started = perf_counter()
+        cache = gather(self._model, extract(self._model, context, dtype=self._cache_dtype))
+        return cache, seconds_since(started, self._model.device)
 
-    def ask(self, cache: KVCache, tokenised: Tokenised, max_new_tokens: int) -> list[Reply]:
-        model, size = self._model, max(1, min(_BATCH_QUESTIONS, _BATCH_BYTES // cache.nbytes))
-        replies, predictions, uncached = [], [], tokenised.context[cache.tokens :]
+    def ask(self, caches: Sequence[KVCache], case: Case, max_new_tokens: int) -> list[list[Reply]]:
+        model, uncached = self._model, case.context[caches[0].tokens :]
+        longest = max(len(prompt) + len(gold) for prompt, gold in zip(case.prompts, case.gold, strict=True))
+        size = max(1, min(_BATCH_ROWS, _BATCH_BYTES // caches[0].nbytes, _BATCH_TOKENS // longest))
+        # Rows advance together from the shortest prompt's end, so those of one question stay together.
+        questions = sorted(range(len(case.prompts)), key=lambda number: len(case.prompts[number]))
+        rows, replies = list(product(questions, range(len(caches)))), dict[tuple[int, int], Reply]()
         with evaluating(model):
-            for at in range(0, len(tokenised.prompts), size):
-                prompts = [uncached + prompt for prompt in tokenised.prompts[at : at + size]]
-                gold = tokenised.gold[at : at + size]
-                predictions += predict_answers(model, to_transformers(model, [cache] * len(prompts)), prompts, gold)
-                past, lengths = to_transformers(model, [cache] * len(prompts)), [max_new_tokens] * len(prompts)
-                replies += continue_prompts(model, past, prompts, lengths, _greedy, self._stop_ids)
-        return list(map(Reply, replies, predictions))
+            for batch in (rows[at : at + size] for at in range(0, len(rows), size)):
+                prompts, gold = [uncached + case.prompts[q] for q, _ in batch], [case.gold[q] for q, _ in batch]
+                held = [caches[number] for _, number in batch]
+                predictions = predict_answers(model, to_transformers(model, held), prompts, gold)
+                written: list[list[int]] = [[] for _ in batch]
+                if max_new_tokens:
+                    lengths = [max_new_tokens] * len(batch)
+                    written = continue_prompts(
+                        model, to_transformers(model, held), prompts, lengths, _greedy, self._stop_ids
+                    )
+                replies |= dict(zip(batch, map(Reply, written, predictions), strict=True))
+        return [[replies[question, number] for question in range(len(questions))] for number in range(len(caches))]
 
 
 def _greedy(logits: torch.Tensor) -> torch.Tensor:

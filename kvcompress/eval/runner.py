@@ -1,130 +1,202 @@
 """Runs an evaluation: each context is prefilled once, and every question is asked on each codec's copy of it."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from time import perf_counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.metadata import packages_distributions, version
+from typing import Any, NamedTuple
 
 import torch
 
-from kvcompress.codecs.base import Codec
-from kvcompress.codecs.compression import compress, decompress
 from kvcompress.codecs.entropy import active_kernel
-from kvcompress.codecs.registry import parse_spec
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.connectors.transformers.batch import divergences
 from kvcompress.connectors.transformers.calibration.run import ensure_profile
 from kvcompress.connectors.transformers.forward import Model, Tokenizer
+from kvcompress.connectors.transformers.ranks import Ranks, launched_ranks, ranks_of
 from kvcompress.core.cache import KVCache
 from kvcompress.core.dtypes import dtype_name
 from kvcompress.core.errors import InputError, UsageError
-from kvcompress.core.progress import track
-from kvcompress.eval import metrics
-from kvcompress.eval.data import Passage, Question
-from kvcompress.eval.engines import Engine, Reply, TransformersEngine
-from kvcompress.eval.qa import QuestionAnswering
-from kvcompress.eval.results import MAX_NEW_TOKENS, Answer, CodecRun, Evaluation
+from kvcompress.core.files import PathLike
+from kvcompress.core.progress import log, track
+from kvcompress.core.tensors import as_integers
+from kvcompress.eval import metrics as usual
+from kvcompress.eval.contenders import Contender, Cost, Entrant, contenders_for, need_profile
+from kvcompress.eval.data import Passage
+from kvcompress.eval.engines import Engine, EngineFacts, Reply, TransformersEngine
+from kvcompress.eval.journal import Journal, digest_of, pack_outcomes, read_outcomes
+from kvcompress.eval.metrics import Metric
+from kvcompress.eval.results import Answer, Entry, Evaluation, Outcome
+from kvcompress.eval.tasks import Case, Needle, QuestionAnswering, Task
+from kvcompress.eval.transfer import timed_tier
+
+# Restored caches are asked about together, up to this size.
+_BATCH_BYTES = 2**30
+_RESERVED = ("kl", "loss", "perplexity", "same_answers")
+
+
+class Plan(NamedTuple):
+    """What `evaluate` takes besides the model."""
+
+    task: Task
+    codecs: Sequence[Entrant]
+    metrics: Mapping[str, Metric] | None = None
+    folder: PathLike | None = None
+    transfer_via: str | None = None
 
 
 def evaluate(
     model: Model,
     tokenizer: Tokenizer,
-    passages: Sequence[Passage],
-    codecs: Sequence[str],
+    task: Task | Sequence[Passage],
+    codecs: Sequence[Entrant],
     *,
     profile: ProfileLike | None = None,
     cache_dtype: torch.dtype | None = None,
-    max_new_tokens: int = MAX_NEW_TOKENS,
+    metrics: Mapping[str, Metric] | None = None,
+    folder: PathLike | None = None,
+    transfer_via: str | None = None,
+    data_parallel: bool = False,
 ) -> Evaluation:
-    """Greedy answers from each codec's restored cache, beside those from the cache itself.
+    """Greedy answers from each codec's restored cache, beside those from the cache itself. Passages mean `qa`.
 
     Caches are rounded to `cache_dtype` in every run. A codec that needs a profile and finds none calibrates.
+    `metrics` adds functions from a reply and its gold answers to a score from 0 to 1. With a `folder`, progress is
+    kept there to resume from. With `data_parallel`, each of torchrun's ranks has a whole model, and some contexts.
     """
-    engine, task = TransformersEngine(model, tokenizer, cache_dtype), QuestionAnswering(tokenizer, passages)
-    return run(engine, task, passages, codecs, partial(ensure_profile, model, tokenizer, profile), max_new_tokens)
+    task = task if isinstance(task, Task) else QuestionAnswering(tokenizer, task)
+    ranks, found = launched_ranks() if data_parallel else ranks_of(model), None
+    if data_parallel and ranks_of(model).size > 1:
+        raise UsageError("data parallelism needs a whole model on each rank, but this one is divided among them")
+    if need_profile(codecs):
+        found = ensure_profile(model, tokenizer, profile) if not data_parallel or ranks.rank == 0 else None
+        if data_parallel and ranks.size > 1:
+            found = Profile.from_bytes([ranks.from_rank(0, found.to_bytes() if found else b"")])
+    plan = Plan(task, codecs, metrics, folder, transfer_via)
+    return run(TransformersEngine(model, tokenizer, cache_dtype), plan, found, ranks, data_parallel)
 
 
-def need_profile(codecs: Sequence[str]) -> bool:
-    needs = [parse_spec(text).codec_type.needs_profile for text in codecs]  # every spec is checked
-    return any(needs)
+def run(engine: Engine, plan: Plan, profile: Profile | None, ranks: Ranks, share_work: bool = False) -> Evaluation:
+    """Without `share_work`, the ranks hold one model between them, and all do everything."""
+    task, metrics, facts = plan.task, _metrics_for(plan), engine.facts
+    contenders = contenders_for(["none", *plan.codecs], profile)
+    with timed_tier(plan.transfer_via) as (tier, transfer):
+        settings = _settings(facts, task, tier)
+        # A task's own settings count only through its cases, so that a longer run takes up a shorter one.
+        decisive = {name: value for name, value in settings.items() if name not in ("model", "task_settings")}
+        fingerprint = digest_of(decisive, task.max_new_tokens, [contender.fingerprint for contender in contenders])
+        journal = Journal(plan.folder, fingerprint)
+        done = read_outcomes(ranks.from_rank(0, journal.contents() if ranks.rank == 0 else b""))
+
+        keys, skipped = _survey(task, facts.context_length)
+        waiting = list({key: number for number, key in keys.items() if key not in done}.items())
+        if len(waiting) < len(set(keys.values())):
+            log.info("Going on with an earlier run: %d of %d contexts are left.", len(waiting), len(keys))
+        ours, new = waiting[ranks.rank :: ranks.size] if share_work else waiting, []
+        for key, number in track(ours, "Answering on each context", len(ours)):
+            case = task.case(number, facts.context_length)
+            assert isinstance(case, Case)
+            new.append(_work_out(engine, task, case, key, contenders, transfer))
+            if share_work or ranks.rank == 0:
+                journal.add(new[-1])
+    for sender in range(ranks.size if share_work else 1):
+        done |= read_outcomes(ranks.from_rank(sender, pack_outcomes(new) if sender == ranks.rank else b""))
+
+    entries = [
+        Entry(
+            found.name,
+            found.settings,
+            found.is_estimated,
+            *((found.profile.id, found.profile.nbytes) if found.profile else ()),
+        )
+        for found in contenders
+    ]
+    return Evaluation(settings, entries, [done[key] for key in keys.values()], metrics, len(skipped), sum(skipped))
 
 
-def run(
-    engine: Engine,
-    task: QuestionAnswering,
-    passages: Sequence[Passage],
-    codecs: Sequence[str],
-    find_profile: Callable[[], Profile],
-    max_new_tokens: int,
-) -> Evaluation:
-    if not passages or max_new_tokens < 1:
-        raise UsageError("an evaluation needs at least one question and one new token")
-    check_lengths(engine, task, passages, max_new_tokens)
-    profile, facts = find_profile() if need_profile(codecs) else None, engine.facts
+def _metrics_for(plan: Plan) -> dict[str, Metric]:
+    own = dict(plan.metrics or {})
+    if taken := own.keys() & _RESERVED:
+        raise UsageError(f"a metric of your own cannot be named {taken.pop()}")
+    if not plan.task.max_new_tokens:
+        if own:
+            raise UsageError(f"the {plan.task.name} task makes no replies for a metric to score")
+        return {}
+    first: dict[str, Metric] = {"retrieved": usual.retrieved} if isinstance(plan.task, Needle) else {}
+    return first | {"f1": usual.f1, "exact_match": usual.exact_match, "rouge_l": usual.rouge_l} | own
 
-    runs: list[tuple[CodecRun, Codec | None]] = [(CodecRun("none", "none"), None)]
-    for text, (codec_type, settings) in {text: parse_spec(text) for text in codecs if text != "none"}.items():
-        used = profile if codec_type.needs_profile else None
-        codec = codec_type(settings, used)
-        runs.append((CodecRun(text, codec.spec, used.id if used else None, used.nbytes if used else None), codec))
 
-    result = Evaluation(
-        model=facts.model.name,
-        model_digest=facts.model.digest,
-        engine=facts.name,
-        prefill_engine=facts.prefilled_by,
-        dtype=dtype_name(facts.dtype),
-        cache_dtype=dtype_name(facts.cache_dtype),
-        kernel=active_kernel(),
-        max_new_tokens=max_new_tokens,
-        runs=[found for found, _ in runs],
-    )
-    for passage in track(passages, "Answering on each context", len(passages)):
-        tokenised, started = task.tokenise(passage), perf_counter()
-        cache = engine.prefill(tokenised.context)
-        result.prefill_seconds += seconds_since(started, facts.device)
-        result.contexts += 1
-        result.context_tokens += cache.tokens
-        references: list[Reply] = []
-        for found, chosen in runs:
-            replies = engine.ask(_round_trip(cache, chosen, found, facts.device), tokenised, max_new_tokens)
+def _settings(facts: EngineFacts, task: Task, tier: str) -> dict[str, Any]:
+    # A build of vLLM may have a name of its own.
+    vllm = packages_distributions().get("vllm", [])[:1] if facts.name == "vllm" else []
+    return {
+        "model": facts.model.name,
+        "model_digest": facts.model.digest,
+        "engine": facts.name,
+        "engine_settings": facts.settings,
+        "prefill_engine": facts.prefilled_by,
+        "dtype": dtype_name(facts.dtype),
+        "cache_dtype": dtype_name(facts.cache_dtype),
+        "device": facts.device.type,
+        "kernel": active_kernel(),
+        "transfer_via": tier,
+        "task": task.name,
+        "task_settings": task.settings,
+        "versions": {package: version(package) for package in ("kvcompress", "torch", "transformers", *vllm)},
+    }
+
+
+def _survey(task: Task, positions: int | None) -> tuple[dict[int, str], list[int]]:
+    """The key of each case that fits, by its number; and the number of questions of each one that does not."""
+    keys, skipped = {}, []
+    for number in range(len(task)):
+        case = task.case(number, positions)
+        if isinstance(case, Case):
+            keys[number] = digest_of(case, task.reading)
+        else:
+            skipped.append(case)
+    if not keys:
+        raise InputError(f"none of the {len(skipped)} contexts fits the limit on positions ({positions} in the model)")
+    return keys, skipped
+
+
+def _work_out(
+    engine: Engine, task: Task, case: Case, key: str, contenders: list[Contender], transfer: Callable[[bytes], float]
+) -> Outcome:
+    device = engine.facts.device
+    cache, prefill_seconds = engine.prefill(case.context)
+    costs: list[Cost] = []
+
+    def batches() -> Iterator[dict[int, KVCache]]:
+        batch = {0: cache}
+        for number, contender in enumerate(contenders):
+            restored, cost = contender.round_trip(cache, device, transfer)
+            costs.append(cost)
+            if not _is_identical(restored, cache):  # or else its answers are the uncompressed run's
+                if len(batch) * cache.nbytes >= _BATCH_BYTES:
+                    yield batch
+                    batch = {}
+                batch[number] = restored
+        yield batch
+
+    answers: dict[int, list[Answer]] = {}
+    references: list[Reply] = []
+    for batch in batches():
+        for number, replies in zip(batch, engine.ask(list(batch.values()), case, task.max_new_tokens), strict=True):
             references = references or replies
-            found.answers += map(partial(_scored, task), passage.questions, replies, references)
-    return result
+            answers[number] = [_answer(task, *found) for found in zip(replies, references, case.gold, strict=True)]
+    costs[0].stored_bytes = cache.nbytes  # with no headers, so that its ratio is 1
+    by_codec = [answers.get(number, answers[0]) for number in range(len(contenders))]
+    sizes, gold_tokens = (cache.tokens, cache.nbytes), list(map(len, case.gold))
+    return Outcome(key, *sizes, prefill_seconds, case.cut, case.cell, case.questions, gold_tokens, costs, by_codec)
 
 
-def check_lengths(engine: Engine, task: QuestionAnswering, passages: Sequence[Passage], max_new_tokens: int) -> None:
-    limit = engine.facts.context_length
-    for passage in passages:
-        context, prompts, gold = task.tokenise(passage)
-        for question, prompt, answer in zip(passage.questions, prompts, gold, strict=True):
-            needed = len(context) + len(prompt) + max(len(answer), max_new_tokens)
-            if limit and needed > limit:
-                raise InputError(f"question {question.id} needs {needed} positions, but the model has {limit}")
+def _is_identical(first: KVCache, second: KVCache) -> bool:
+    pairs = zip(first.parts(), second.parts(), strict=True)
+    return all(as_integers(ours).equal(as_integers(theirs.to(ours.device))) for ours, theirs in pairs)
 
 
-def _round_trip(cache: KVCache, codec: Codec | None, run: CodecRun, device: torch.device) -> KVCache:
-    run.raw_bytes += cache.nbytes
-    if codec is None:
-        run.stored_bytes += cache.nbytes
-        return cache
-    started = perf_counter()
-    data = compress(cache, codec)
-    run.encode_seconds += seconds_since(started, device)
-    run.stored_bytes += len(data)
-    started = perf_counter()
-    restored = decompress(data, profile=codec.profile, device=device)
-    run.decode_seconds += seconds_since(started, device)
-    return restored
-
-
-def seconds_since(started: float, device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return perf_counter() - started
-
-
-def _scored(task: QuestionAnswering, question: Question, reply: Reply, reference: Reply) -> Answer:
-    text, kl = task.read_answer(reply.ids), float(divergences(reference.predictions, reply.predictions).sum())
-    scores = metrics.f1(text, question.answers), metrics.exact_match(text, question.answers)
-    return Answer(question, text, *scores, kl_sum=kl, gold_tokens=len(reply.predictions))
+def _answer(task: Task, reply: Reply, reference: Reply, gold: list[int]) -> Answer:
+    kl = divergences(reference.predictions, reply.predictions).sum().clamp_min(0)
+    loss = -reply.predictions[range(len(gold)), gold].sum()
+    # JSON has no NaN. A cache that broke the model must still lose.
+    return Answer(task.read_answer(reply.ids), *(float(figure.nan_to_num(1e9, 1e9)) for figure in (kl, loss)))

@@ -189,7 +189,7 @@ def test_a_cache_that_does_not_belong_is_named(tiny_folder):
         ("extract --model . --prompt-file empty -o x", 1, "empty is empty"),
         ("extract --model . --prompt-file prompt.txt -o x --dtype int4", 2, "unknown dtype 'int4'"),
         ("extract --model . --prompt-file prompt.txt -o x --device abacus", 2, "cannot use the device"),
-        ("eval --model . --data prompt.txt --codec lossless -o out", 1, "not a SQuAD-format file"),
+        ("eval --model . --data prompt.txt --codec lossless -o out", 1, "is the context; name it with --column"),
         ("eval --model . --data squad.json --codec transform:huge -o out", 2, "unknown preset"),
         ("eval --model . --data squad.json --codec lossless -o out", 1, "cannot load the model"),
     ],

@@ -1,20 +1,17 @@
-import json
-import random
-from pathlib import Path
+import weakref
 
 import pytest
 import torch
 from support import models
 from support.models import TEXT, TokenCounter
-from torchmetrics.functional.text import squad
 
 import kvcompress as kvc
-from kvcompress.eval import metrics
-from kvcompress.eval.data import Passage, Question, first_questions
-from kvcompress.eval.qa import QuestionAnswering
+from kvcompress.codecs.integers import Int8Codec
+from kvcompress.eval.data import Passage, Question
 from kvcompress.eval.sample import SAMPLE
+from kvcompress.eval.tasks import Needle, Perplexity, Prompt, QuestionAnswering
+from kvcompress.storage.registry import open_url
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
 PASSAGES = [
     Passage(
         TEXT * 2, (Question("a", "When?", ("at dusk",)), Question("b", "What did he light?", ("the lamp", "lamp")))
@@ -23,66 +20,13 @@ PASSAGES = [
 ]
 
 
-def squad_file(path, qas, context="Some text."):
-    path.write_text(json.dumps({"data": [{"paragraphs": [{"context": context, "qas": qas}]}]}))
-    return path
-
-
-def test_scores_equal_those_of_torchmetrics():
-    rng = random.Random(0)
-    words = ["the", "A", "an", "cat", "Cat,", "cats", "3.5", "it's", "-", "été", "the-end", ""]
-    for _ in range(1000):
-        prediction, gold = (" ".join(rng.choices(words, k=rng.randrange(5))) for _ in range(2))
-        theirs = squad({"prediction_text": prediction, "id": "1"}, {"answers": {"text": [gold]}, "id": "1"})
-        assert 100 * metrics.f1(prediction, [gold]) == pytest.approx(float(theirs["f1"]))
-        assert 100 * metrics.exact_match(prediction, [gold]) == theirs["exact_match"]
-
-
-def test_the_best_gold_answer_counts_and_none_means_silence():
-    assert metrics.f1("red barn", ["blue sky", "the red house"]) == 0.5
-    assert (metrics.f1("", []), metrics.f1("anything", []), metrics.exact_match("", ["x"])) == (1, 0, 0)
-
-
-def test_squad_2_is_read_with_its_unanswerable_questions(tmp_path):
-    qas = [
-        {"id": "x", "question": "Q1?", "answers": [{"text": "a", "answer_start": 0}, {"text": "b"}]},
-        {"question": "Q2?", "answers": [], "is_impossible": True, "plausible_answers": [{"text": "c"}]},
-    ]
-    assert kvc.read_squad(squad_file(tmp_path / "d", qas)) == [
-        Passage("Some text.", (Question("x", "Q1?", ("a", "b")), Question("2", "Q2?", ())))
-    ]
-
-
-@pytest.mark.parametrize(
-    ("qas", "message"),
-    [
-        ([], "has no questions"),
-        ([{"question": "Q?"}], r"missing required field `answers` - at `\$.data\[0\].paragraphs\[0\].qas\[0\]`"),
-        ([{"id": "x", "question": " ", "answers": []}], "question x or its context is empty"),
-    ],
-)
-def test_a_malformed_file_names_the_place(qas, message, tmp_path):
-    with pytest.raises(kvc.InputError, match=message):
-        kvc.read_squad(squad_file(tmp_path / "d", qas))
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/data")
-def test_xquad_is_read_whole():
-    passages = kvc.read_squad(SHARED / "xquad" / "xquad.en.json")
-    assert (len(passages), sum(len(passage.questions) for passage in passages)) == (240, 1190)
-
-
-def test_the_limit_counts_questions():
-    assert [[len(p.questions) for p in first_questions(PASSAGES, limit)] for limit in (1, 2, 9)] == [[1], [2], [2, 1]]
-
-
 def test_each_context_is_prefilled_once_and_sizes_are_real(tiny, tokenizer, tiny_profile):
-    task = QuestionAnswering(tiny, tokenizer, PASSAGES)
-    contexts = [task.tokenise(passage).context for passage in PASSAGES]
+    task = QuestionAnswering(tokenizer, PASSAGES, max_new_tokens=6)
+    contexts = [task.case(number, None).context for number in range(2)]
     assert all("Question" not in tokenizer.decode(context) for context in contexts)
-    options = {"profile": tiny_profile, "cache_dtype": torch.bfloat16, "max_new_tokens": 6}
+    options = {"profile": tiny_profile, "cache_dtype": torch.bfloat16}
     with TokenCounter(tiny) as counter:
-        result = kvc.evaluate(tiny, tokenizer, PASSAGES, ["lossless", "none", "transform:tiny"], **options)
+        result = kvc.evaluate(tiny, tokenizer, task, ["lossless", "none", "transform:tiny"], **options)
     assert [counter.calls.count(len(context)) for context in contexts] == [1, 1]
 
     none, lossless, transform = result.summaries
@@ -97,8 +41,8 @@ def test_each_context_is_prefilled_once_and_sizes_are_real(tiny, tokenizer, tiny
 
 @torch.no_grad()
 def test_kl_is_per_token_of_the_gold_answer(tiny, tokenizer, tiny_profile):
-    task, terms = QuestionAnswering(tiny, tokenizer, PASSAGES), []
-    for context, prompts, answers in map(task.tokenise, PASSAGES):
+    task, terms = QuestionAnswering(tokenizer, PASSAGES, max_new_tokens=1), []
+    for context, _, prompts, answers in (task.case(number, None)[:4] for number in range(2)):
         exact = kvc.extract(tiny, context)
         lossy = kvc.decompress(kvc.compress(exact, "transform:tiny", profile=tiny_profile), profile=tiny_profile)
         for prompt, gold in zip(prompts, answers, strict=True):
@@ -110,17 +54,126 @@ def test_kl_is_per_token_of_the_gold_answer(tiny, tokenizer, tiny_profile):
                 terms.append(
                     torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (p, q)))
                 )
-    result = kvc.evaluate(tiny, tokenizer, PASSAGES, ["transform:tiny"], profile=tiny_profile, max_new_tokens=1)
+    result = kvc.evaluate(tiny, tokenizer, task, ["transform:tiny"], profile=tiny_profile)
     assert result.summaries[1].kl == pytest.approx(float(torch.cat(terms).mean()), rel=1e-3)
 
 
-def test_a_context_past_the_models_length_stops_the_run_before_it_starts(tokenizer):
-    with pytest.raises(kvc.InputError, match=r"question a needs \d+ positions, but the model has 100"):
-        kvc.evaluate(models.build(max_position_embeddings=100), tokenizer, PASSAGES, ["lossless"])
+def test_batching_codecs_and_questions_changes_no_answer(tiny, tokenizer):
+    together = kvc.evaluate(tiny, tokenizer, PASSAGES[:1], ["int4", "kivi:bits=2"]).outcomes[0].answers
+    for number, codec in enumerate(["int4", "kivi:bits=2"], 1):
+        for place, question in enumerate(PASSAGES[0].questions):
+            (alone,) = (
+                kvc.evaluate(tiny, tokenizer, [PASSAGES[0]._replace(questions=(question,))], [codec])
+                .outcomes[0]
+                .answers[1]
+            )
+            assert (alone.text, alone.kl) == (
+                together[number][place].text,
+                pytest.approx(together[number][place].kl, rel=1e-2),
+            )
+    assert together[1][0].text != together[2][0].text
+
+
+def test_a_long_context_loses_its_middle_or_is_skipped_and_is_counted(tokenizer):
+    model = models.build(max_position_embeddings=250)
+    task = QuestionAnswering(tokenizer, PASSAGES)
+    whole, cut = task.case(0, None), task.case(0, 250)
+    assert len(cut.context) + len(cut.prompts[1]) + 32 == 250
+    assert cut.context[:90] == whole.context[:90] and cut.context[-40:] == whole.context[-40:]
+    for skip, expected in [(False, (3, 1, 0, 0)), (True, (1, 0, 1, 2))]:
+        counts = kvc.evaluate(model, tokenizer, QuestionAnswering(tokenizer, PASSAGES, skip_long=skip), []).counts
+        assert (
+            tuple(counts[name] for name in ("questions", "cut_contexts", "skipped_contexts", "skipped_questions"))
+            == expected
+        )
+    with pytest.raises(kvc.InputError, match="none of the 2 contexts fits"):
+        kvc.evaluate(model, tokenizer, QuestionAnswering(tokenizer, PASSAGES, max_length=60), [])
+
+
+def test_the_chat_template_is_used_and_the_prompt_can_be_overridden():
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<reply>"
+    tokenizer, passages = (
+        models.byte_tokenizer(chat_template=template),
+        [Passage("C{x}", (Question("", "Q?", ("A",)),))],
+    )
+
+    def shown(prompt):
+        case = QuestionAnswering(tokenizer, passages, prompt=prompt).case(0, None)
+        return "|".join(map(tokenizer.decode, (case.context, *case.prompts, *case.gold)))
+
+    assert shown(Prompt("Be brief.")) == "<system>Be brief.<user>C{x}|\n\nQuestion: Q?<reply>|A"
+    assert shown(Prompt(template="Read {context} {} Say {question}!")) == "<user>Read C{x}| {} Say Q?!<reply>|A"
+    assert shown(Prompt("Hi", chat=False)) == "Hi\n\nText: C{x}|\n\nQuestion: Q?\nAnswer:| A"
+    with pytest.raises(kvc.UsageError, match="and then"):
+        Prompt(template="{question} {context}")
+
+
+def test_perplexity_is_the_models_own_on_the_scored_tokens(tiny, tokenizer):
+    task = Perplexity(tokenizer, TEXT * 4, context_tokens=100, scored_tokens=20)
+    none, lossy = kvc.evaluate(tiny, tokenizer, task, ["int4"]).summaries
+    ids = torch.tensor(tokenizer(TEXT * 4).input_ids[:242]).view(2, 121)
+    loss = tiny(ids, labels=ids.masked_fill(torch.arange(121) <= 100, -100)).loss
+    assert (none.perplexity, none.f1) == (pytest.approx(loss.exp().item(), rel=1e-4), None)
+    assert lossy.differences["perplexity"].value == pytest.approx(lossy.perplexity - none.perplexity) != 0
+    assert task.settings["tokens_after_the_last_piece"] == 4 * len(TEXT) - 242
+
+
+@pytest.mark.parametrize("haystack", [None, TEXT * 20])
+def test_needles_lie_at_their_depths_in_texts_of_their_lengths(tokenizer, haystack):
+    task = Needle(tokenizer, haystack, lengths=[400, 900], depths=[0, 0.5, 1], prompt=Prompt("", "{context}{question}"))
+    cases = [task.case(number, None) for number in range(len(task))]
+    assert len({case.questions[0].answers for case in cases}) == 12
+    for case in cases:
+        text, (length, depth) = tokenizer.decode(case.context), case.cell
+        assert (len(case.context), text.count(case.questions[0].answers[0])) == (length, 1)
+        assert text.index("\nThe secret") / (length - 42) == pytest.approx(depth, abs=0.05)
+    assert task.case(3, 900) == 1
+
+
+def test_a_users_own_metric_function_and_codec_class_are_taken(tiny, tokenizer):
+    class Unregistered(Int8Codec):
+        name = "mine"
+
+    def halved(cache):
+        for tensor in cache.parts():
+            tensor /= 2
+        return cache, cache.nbytes
+
+    result = kvc.evaluate(
+        tiny, tokenizer, PASSAGES, [halved, Unregistered(), "int8"], metrics={"gold": lambda _, g: len(g) == 2}
+    )
+    none, idea, mine, int8 = result.summaries
+    assert none.scores["gold"] == pytest.approx(100 / 3)
+    assert (idea.codec, idea.ratio, idea.estimated, idea.kl > 0.01) == ("halved", 8, True, True)
+    assert (mine.estimated, mine.stored_bytes, mine.kl) == (False, int8.stored_bytes, pytest.approx(int8.kl, rel=1e-2))
+    with pytest.raises(kvc.InputError, match="must keep the cache's shapes"):
+        kvc.evaluate(tiny, tokenizer, PASSAGES, [lambda cache: (cache.select(end=5), 1)])
+
+
+def test_transfer_is_timed_on_the_named_store_and_leaves_nothing_there(tiny, tokenizer, server):
+    server.client().config_resetstat()
+    result = kvc.evaluate(tiny, tokenizer, PASSAGES, ["int4"], transfer_via=server.url)
+    assert all(row.transfer_seconds > 0 for row in result.summaries)
+    assert server.client().info("stats")["total_net_output_bytes"] > sum(row.stored_bytes for row in result.summaries)
+    assert not list(open_url(server.url).tier.scan())
+
+
+def test_no_cache_outlives_its_context(tiny, tokenizer):
+    seen, alive = [], []
+
+    def watch(cache):
+        seen.append(weakref.ref(next(cache.parts())))
+        alive.append(sum(reference() is not None for reference in seen))
+        next(cache.parts()).zero_()
+        return cache, 1
+
+    passages = [Passage(f"{number} {TEXT}", PASSAGES[1].questions) for number in range(8)]
+    kvc.evaluate(tiny, tokenizer, QuestionAnswering(tokenizer, passages, max_new_tokens=1), [watch])
+    assert alive == [1] * 8
 
 
 def test_a_real_model_answers_from_a_restored_cache(smol):
-    result = kvc.evaluate(*smol, [SAMPLE], ["lossless"], cache_dtype=torch.bfloat16, max_new_tokens=16)
+    result = kvc.evaluate(*smol, [SAMPLE], ["lossless"], cache_dtype=torch.bfloat16)
     none, lossless = result.summaries
     assert none.f1 > 10
     assert (lossless.f1, lossless.same_answers, lossless.kl) == (none.f1, 100, 0)

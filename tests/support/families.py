@@ -30,7 +30,7 @@ _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "orig
 FAMILIES = {
     "grouped": ("llama", {}),
     "multi-query": ("llama", {"num_key_value_heads": 1}),
-    "full, no RoPE": ("gpt2", {}),
+    "full, no RoPE": ("gpt2", {"num_key_value_heads": None}),
     "partial RoPE": ("gpt_neox", {"rotary_pct": 0.25}),
     "interleaved RoPE": ("cohere", {}),
     "scaled RoPE": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **_LLAMA3}}),

@@ -1,5 +1,6 @@
 """Loads a model and its tokenizer, with the options that every command shares."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,11 +22,14 @@ class LoadedModel(NamedTuple):
     cache_dtype: torch.dtype
 
 
-def load_model(options: ModelOptions) -> LoadedModel:
+def load_model(options: ModelOptions, whole: bool = False) -> LoadedModel:
+    """Under torchrun the model is divided among the ranks, unless each is to have it `whole`."""
     (compute_dtype, cache_dtype), device = choose_dtypes(options), _choose_device(options)
     config, tokenizer, source = load_config(options), load_tokenizer(options), _source(options)
     launch = launched_as()
-    if launch and launch.size > 1:
+    if launch and whole and device.type != "cpu" and device.index is None:
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+    if launch and launch.size > 1 and not whole:
         placing = _tensor_parallel(options, config, launch.size, device)
     else:
         placing = {"device_map": options.device_map or (None if device.type == "cpu" else device)}

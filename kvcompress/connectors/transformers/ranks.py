@@ -1,6 +1,7 @@
 """The ranks that share a tensor-parallel model. With one rank, every exchange here is free."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,10 @@ import torch.distributed as dist
 from kvcompress.connectors.transformers.forward import Model
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import UnsupportedError
+from kvcompress.core.launch import launched_as
 from kvcompress.core.shards import whole_layout
+
+_PATIENCE = timedelta(days=2)
 
 
 class Ranks(NamedTuple):
@@ -62,6 +66,15 @@ class Ranks(NamedTuple):
             }
             layers[index] = type(layer)(tensors, layer.states, window=layer.window)
         return KVCache.of(whole_layout(part.layout), layers, part.token_ids)
+
+
+def launched_ranks() -> Ranks:
+    """All of torchrun's processes. They may wait long for each other, as for one that calibrates."""
+    if launched_as() is None:
+        return Ranks()
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=_PATIENCE)
+    return Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
 
 
 def ranks_of(model: Model) -> Ranks:

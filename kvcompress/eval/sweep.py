@@ -1,0 +1,83 @@
+"""Codecs compared on dumps alone: size, time, and the error in each layer."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from msgspec import Struct
+
+from kvcompress.codecs.transform.profile_home import ProfileLike, profile_for_cache
+from kvcompress.core.cache import CacheSource
+from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.core.progress import track
+from kvcompress.eval.contenders import Entrant, contenders_for, need_profile
+
+
+class SweepRow(Struct):
+    """An error is the root mean square of the differences over that of the values."""
+
+    codec: str
+    settings: str
+    estimated: bool
+    ratio: float
+    raw_bytes: int
+    stored_bytes: int
+    encode_seconds: float
+    decode_seconds: float
+    error: float
+    layer_errors: dict[int, dict[str, float]]  # by layer and tensor
+    profile: str | None
+
+
+def sweep(
+    caches: Sequence[CacheSource], codecs: Sequence[Entrant], *, profile: ProfileLike | None = None
+) -> list[SweepRow]:
+    """The caches must be of one model. One at a time is in memory."""
+    if not any(source.layout.nbytes for source in caches):
+        raise InputError("the caches hold no values")
+    for source in caches:
+        if difference := source.layout.shape_difference(caches[0].layout):
+            raise MismatchError(f"the caches must be of one model, but in one of them {difference}")
+    contenders = contenders_for(codecs, profile_for_cache(caches[0].layout, profile) if need_profile(codecs) else None)
+    energies: Counter[tuple[int, str]] = Counter()
+    errors = [Counter[tuple[int, str]]() for _ in contenders]
+    spent = [Counter[str]() for _ in contenders]
+    for source in track(caches, "Coding each cache", len(caches)):
+        cache = source.read(source.layout)
+        tensors = {(index, name): t for index, layer in cache.layers.items() for name, t in layer.tensors.items()}
+        energies.update({key: _energy(tensor) for key, tensor in tensors.items()})
+        for contender, squares, totals in zip(contenders, errors, spent, strict=True):
+            restored, cost = contender.round_trip(cache, torch.device("cpu"))
+            totals.update({name: getattr(cost, name) for name in ("stored_bytes", "encode_seconds", "decode_seconds")})
+            for (index, name), tensor in tensors.items():
+                squares.update(
+                    {(index, name): _energy(restored.layers[index].tensors[name].double() - tensor.cpu().double())}
+                )
+
+    raw, rows = sum(source.layout.nbytes for source in caches), []
+    for contender, squares, totals in zip(contenders, errors, spent, strict=True):
+        by_layer: dict[int, dict[str, float]] = {}
+        for (index, name), energy in energies.items():
+            by_layer.setdefault(index, {})[name] = _relative(squares[index, name], energy)
+        rows.append(
+            SweepRow(
+                contender.name,
+                contender.settings,
+                contender.is_estimated,
+                raw / totals["stored_bytes"],
+                raw,
+                error=_relative(squares.total(), energies.total()),
+                layer_errors=by_layer,
+                profile=contender.profile.id if contender.profile else None,
+                **totals,
+            )
+        )
+    return rows
+
+
+def _energy(tensor: torch.Tensor) -> float:
+    return float(tensor.double().square().nansum())
+
+
+def _relative(error: float, energy: float) -> float:
+    return float((error / energy) ** 0.5) if energy else float(error > 0)
