@@ -22,6 +22,8 @@ EXCHANGEABLE = frozenset(
     mistral mixtral olmo2 olmo3 opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2
     """.split()  # noqa: SIM905
 )
+# vLLM runs these on its Transformers backend, and the others natively. Only those pairings were compared.
+_ON_TRANSFORMERS_BACKEND = frozenset(["gpt_neox", "olmo2", "olmo3", "phi", "smollm3", "starcoder2"])
 ENGINE_ONLY = "only for vllm"
 
 
@@ -33,8 +35,9 @@ class Identity(NamedTuple):
 def identify(model_config: Any, load_config: Any, settings: Settings) -> Identity:
     """The arguments are vLLM's `ModelConfig` and `LoadConfig`."""
     text, differences = model_config.hf_text_config, {}
+    other_backend = model_config.using_transformers_backend() != (text.model_type in _ON_TRANSFORMERS_BACKEND)
     # vLLM chooses a dynamic RoPE's frequencies once, by its longest length.
-    unusual = has_dynamic_rope(text) or model_config.hf_overrides or model_config.using_transformers_backend()
+    unusual = has_dynamic_rope(text) or model_config.hf_overrides or other_backend
     if not (text.model_type in EXCHANGEABLE and not unusual if settings.exchange is None else settings.exchange):
         differences[ENGINE_ONLY] = "transformers" if model_config.using_transformers_backend() else "native"
         log.info("Caches of this %s model are kept apart from Transformers'; see `exchange`.", text.model_type)
