@@ -48,7 +48,7 @@ sanitize:
 
 .venv-vllm/installed: Makefile pyproject.toml $(wildcard native/*)
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet '$(TORCH)'
-	.venv-vllm/bin/pip install --quiet '$(VLLM)' --editable . hypothesis peft pytest
+	.venv-vllm/bin/pip install --quiet --no-compile '$(TORCH)'
+	.venv-vllm/bin/pip install --quiet --no-compile '$(VLLM)' --editable . hypothesis peft pytest
 	.venv-vllm/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec triton  # builds for CUDA
 	touch $@

@@ -104,12 +104,14 @@ def test_an_unchecked_type_is_kept_apart_unless_the_user_vouches_for_it(tmp_path
 
 
 def test_a_type_is_kept_apart_on_a_backend_that_was_not_compared(tmp_path):
-    model = saved(tmp_path / "model", "llama")
+    # That backend alters Transformers' class for the rest of the process, so no later test may use this type.
+    model = saved(tmp_path / "model", "granite")
+    expected = greedy(model, IDS)
     with kvc.Store(tmp_path / "store") as store:
         store.put(kvc.extract(model, IDS))
     with engines.engine(tmp_path / "model", tmp_path / "store", {"model_impl": "transformers"}) as vllm:
         for loaded in (0, 599):
-            assert (vllm.run(IDS), vllm.loaded) == (greedy(model, IDS), loaded)
+            assert (vllm.run(IDS), vllm.loaded) == (expected, loaded)
 
 
 def test_a_hybrid_model_is_refused_with_the_reason(tmp_path):

@@ -13,7 +13,7 @@ import kvcompress as kvc
 from kvcompress.storage.keys import key_facts
 
 IDS = models.random_ids(600)
-FINE = "transform:step=0.0002"
+FINE = "transform:step=0.00002"  # too fine to tip a near tie between tokens
 
 
 def representations(url):
