@@ -141,3 +141,10 @@ def test_a_fault_names_its_cause_and_its_line(text, message, tmp_path):
 def test_real_files_are_read_whole(name, questions, unanswerable):
     found = [question for passage in kvc.read_questions(SHARED / name) for question in passage.questions]
     assert (len(found), sum(not question.answers for question in found)) == (questions, unanswerable)
+
+
+@pytest.mark.parametrize("first_line", ["// exported today", "```json"])
+def test_a_json_file_with_a_stray_first_line_is_not_taken_for_a_table(tmp_path, first_line):
+    (tmp_path / "data.jsonl").write_text(first_line + '\n{"context": "a", "question": "b", "answer": "c"}\n')
+    with pytest.raises(kvc.InputError, match="line 1: it is not valid JSON"):
+        kvc.read_questions(tmp_path / "data.jsonl")

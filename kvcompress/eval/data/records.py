@@ -33,9 +33,9 @@ def read_records(path: PathLike, columns: Columns) -> Iterator[Record]:
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a spreadsheet or an archive; save its questions as CSV")
     text = _text_of(data, path)
-    is_named_table = not {".csv", ".tsv"}.isdisjoint(suffix.lower() for suffix in Path(path).suffixes)
+    suffix = Path(Path(path).name.lower().removesuffix(".gz")).suffix
     try:
-        if text.lstrip().startswith(("{", "[")) and not is_named_table:
+        if suffix in (".json", ".jsonl") or (text.lstrip().startswith(("{", "[")) and suffix not in (".csv", ".tsv")):
             yield from _json(text)
         elif text.strip():
             yield from (Record(f"line {line}", fields, True) for line, fields in read_rows(text, columns))
