@@ -8,6 +8,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 # No -march flag: the vector kernels name their own target and are chosen at run time.
-nanobind_add_module(_native NOMINSIZE module.cpp rans.cpp rans_scalar.cpp rans_avx2.cpp integers.cpp floats.cpp
-                    prediction.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp python/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${sources})
+target_include_directories(_native PRIVATE .)
 install(TARGETS _native LIBRARY DESTINATION kvcompress/codecs)

@@ -38,6 +38,25 @@ std::unique_ptr<T[]> scratch(size_t count) {
   return std::unique_ptr<T[]>(new T[count]);
 }
 
+// Adding this leaves a float no bits for a fraction, so it rounds, and the low bits are then the integer.
+// It is right for magnitudes under 2^22, and is defined for all.
+inline int32_t nearest_integer(float value) {
+  constexpr float kRounder = 3 << 22;
+  return int32_t(std::bit_cast<uint32_t>(value + kRounder) - std::bit_cast<uint32_t>(kRounder));
+}
+
+// Adds up term(i) in lanes, since the compiler may not reorder a sum of floats by itself.
+template <class Term>
+float sum_of(size_t count, Term term) {
+  float lanes[32] = {}, sum = 0;
+  size_t i = 0;
+  for (; i + 32 <= count; i += 32)
+    for (size_t lane = 0; lane < 32; ++lane) lanes[lane] += term(i + lane);
+  for (; i < count; ++i) sum += term(i);
+  for (const float lane : lanes) sum += lane;
+  return sum;
+}
+
 // Calls `visit` with the index of each byte equal to `wanted`, in order. Quick where they are rare.
 template <class Visit>
 void for_each_match(const uint8_t* bytes, size_t count, uint8_t wanted, Visit visit) {

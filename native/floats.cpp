@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "transpose.h"
+
 namespace kvc {
 
 namespace {
@@ -11,77 +13,48 @@ namespace {
 // At this depth or more, the exponent itself is stored.
 constexpr uint8_t kEscapeDepth = kMaxSymbols / 2 - 1;
 
-size_t packed_size(size_t count, unsigned bits) { return (count + 7) / 8 * bits; }
+// Values are packed as 8 stripes, each a whole number of 64-bit words.
+size_t stripe_size(size_t count) { return (count + 63) / 64 * 8; }
 
-size_t mantissa_size(size_t count, unsigned bits) { return bits / 8 * count + packed_size(count, bits % 8); }
+size_t mantissa_size(size_t count, unsigned bits) { return bits / 8 * count + bits % 8 * stripe_size(count); }
 
-uint64_t repeated_mask(unsigned bits, unsigned every) {
-  uint64_t mask = 0;
-  for (unsigned at = 0; at < 64; at += every) mask |= ((uint64_t{1} << bits) - 1) << at;
-  return mask;
+// For each byte, moves `bits` bits from place `from_bit` to place `to_bit`. They replace the byte, or are added to it.
+template <bool Add>
+void move_bits(const uint8_t* __restrict from, unsigned from_bit, unsigned bits, size_t size, unsigned to_bit,
+               uint8_t* __restrict to) {
+  const uint64_t mask = 0x0101010101010101 * ((1u << bits) - 1);
+  for (size_t i = 0; i < size; i += 8)
+    store(to + i, (Add ? load<uint64_t>(to + i) : 0) | (load<uint64_t>(from + i) >> from_bit & mask) << to_bit);
 }
 
-// Packs the low `bits` of each byte, 8 bytes at a time, by closing gaps between pairs, then fours, then eights.
-// It reads up to 7 bytes past `count`, and writes up to 7 past the packed size.
+// The low `bits` of one byte from each stripe are joined into `bits` bytes, one for each packed stripe.
 void pack_bits(const uint8_t* bytes, size_t count, unsigned bits, uint8_t* packed) {
-  const uint64_t ones = repeated_mask(bits, 16), twos = repeated_mask(2 * bits, 32), fours = repeated_mask(4 * bits, 64);
-  for (size_t i = 0; i < count; i += 8, packed += bits) {
-    uint64_t x = load<uint64_t>(bytes + i);
-    x = (x & ones) | (x >> 8 & ones) << bits;
-    x = (x & twos) | (x >> 16 & twos) << 2 * bits;
-    store(packed, (x & fours) | (x >> 32 & fours) << 4 * bits);
+  const size_t size = stripe_size(count);
+  for (unsigned at = 0; at < 8 * bits; at += bits, bytes += size) {
+    const unsigned first = std::min(bits, 8 - at % 8);
+    if (at % 8) move_bits<true>(bytes, 0, first, size, at % 8, packed + at / 8 * size);
+    else move_bits<false>(bytes, 0, first, size, 0, packed + at / 8 * size);
+    if (first < bits) move_bits<false>(bytes, first, bits - first, size, 0, packed + (at / 8 + 1) * size);
   }
 }
 
-// Writes up to 7 bytes past `count`.
 void unpack_bits(const uint8_t* packed, size_t count, unsigned bits, uint8_t* bytes) {
-  const uint64_t ones = repeated_mask(bits, 16), twos = repeated_mask(2 * bits, 32), fours = repeated_mask(4 * bits, 64);
-  const uint8_t* end = packed + packed_size(count, bits);
-  for (size_t i = 0; i < count; i += 8, packed += bits) {
-    uint64_t x = 0;
-    if (end - packed >= 8) x = load<uint64_t>(packed);
-    else std::memcpy(&x, packed, bits);
-    x = (x & fours) | (x >> 4 * bits & fours) << 32;
-    x = (x & twos) | (x >> 2 * bits & twos) << 16;
-    store(bytes + i, (x & ones) | (x >> bits & ones) << 8);
+  const size_t size = stripe_size(count);
+  for (unsigned at = 0; at < 8 * bits; at += bits, bytes += size) {
+    const unsigned first = std::min(bits, 8 - at % 8);
+    move_bits<false>(packed + at / 8 * size, at % 8, first, size, 0, bytes);
+    if (first < bits) move_bits<true>(packed + (at / 8 + 1) * size, 0, bits - first, size, first, bytes);
   }
-}
-
-// Swaps the off-diagonal blocks of every square of 2 * Side bytes in an 8 by 8 tile.
-template <int Side>
-void swap_blocks(uint64_t* tile, uint64_t mask) {
-#pragma GCC unroll 8
-  for (int row = 0; row < 8; ++row) {
-    if (row & Side) continue;
-    const uint64_t difference = (tile[row] >> 8 * Side ^ tile[row + Side]) & mask;
-    tile[row] ^= difference << 8 * Side;
-    tile[row + Side] ^= difference;
-  }
-}
-
-void transpose(const uint8_t* from, size_t rows, size_t columns, uint8_t* to) {
-  const size_t tiled_rows = rows / 8 * 8, tiled_columns = columns / 8 * 8;
-  for (size_t row = 0; row < tiled_rows; row += 8) {
-    for (size_t column = 0; column < tiled_columns; column += 8) {
-      uint64_t tile[8];
-      for (size_t i = 0; i < 8; ++i) tile[i] = load<uint64_t>(from + (row + i) * columns + column);
-      swap_blocks<4>(tile, 0x00000000FFFFFFFF);
-      swap_blocks<2>(tile, 0x0000FFFF0000FFFF);
-      swap_blocks<1>(tile, 0x00FF00FF00FF00FF);
-      for (size_t i = 0; i < 8; ++i) store(to + (column + i) * rows + row, tile[i]);
-    }
-  }
-  for (size_t row = 0; row < rows; ++row)
-    for (size_t column = row < tiled_rows ? tiled_columns : 0; column < columns; ++column)
-      to[column * rows + row] = from[row * columns + column];
 }
 
 // Chooses a channel's class by its mean depth and its share of the rarer sign, and makes that sign 1.
 uint8_t classify(uint8_t* symbols, size_t tokens, uint32_t* counts) {
   size_t depth = 0, negative = 0;
-  for (size_t i = 0; i < tokens; ++i) {
-    depth += symbols[i] >> 1;
-    negative += symbols[i] & 1;
+  for (size_t first = 0; first < tokens; first += 2048) {  // so few fit 16-bit sums
+    uint16_t total = 0, odd = 0;
+    for (size_t i = first; i < std::min(first + 2048, tokens); ++i) total += symbols[i], odd += symbols[i] & 1;
+    depth += (total - odd) / 2;
+    negative += odd;
   }
   const uint8_t flip = 2 * negative > tokens;
   const size_t rarer = flip ? tokens - negative : negative, percent = 100 * rarer / tokens;
@@ -93,7 +66,8 @@ uint8_t classify(uint8_t* symbols, size_t tokens, uint32_t* counts) {
   }
   const size_t chosen = depth_level * 6 + sign_level;
   for (size_t i = 0; i < tokens; ++i) symbols[i] ^= flip;
-  for (size_t i = 0; i < tokens; ++i) ++counts[chosen * kMaxSymbols + symbols[i] % kMaxSymbols];
+  // Counting is the slowest step here, and a sample gives tables as good.
+  for (size_t i = 0; i < tokens; i += tokens < 128 ? 1 : 5) ++counts[chosen * kMaxSymbols + symbols[i] % kMaxSymbols];
   return uint8_t(2 * chosen + flip);
 }
 
@@ -102,21 +76,22 @@ template <class Word>
 class Splitter {
  public:
   explicit Splitter(const Floats& floats)
-      : floats_(floats), count_(floats.tokens * floats.width), first_(count_ + 8), second_(count_ + 8) {}
+      : floats_(floats), count_(floats.tokens * floats.width),
+        chunk_(std::min(count_, (kChunk + floats.width - 1) / floats.width * floats.width)),
+        plane_(8 * stripe_size(count_)), symbols_(count_), pivots_(chunk_), flips_(chunk_), depths_(chunk_) {}
 
   Bytes split(uint8_t* symbols, uint8_t* pivots, uint8_t* modes, uint32_t* counts) {
     const unsigned unused = unused_low_bits();
     const size_t head_bytes = mantissa_size(count_, floats_.mantissa_bits - unused);
-    Bytes rest(1 + floats_.heads * head_bytes + 8), escapes;
+    Bytes rest(1 + floats_.heads * head_bytes), escapes;
     rest[0] = uint8_t(unused);
     for (size_t h = 0; h < floats_.heads; ++h, pivots += floats_.width) {
       write_mantissas(head(h), unused, &rest[1 + h * head_bytes]);
       write_symbols(head(h), pivots, escapes);
-      transpose(second_.data(), floats_.tokens, floats_.width, symbols);
+      transpose(symbols_.data(), floats_.width, floats_.tokens, floats_.width, symbols, floats_.tokens);
       for (size_t c = 0; c < floats_.width; ++c, symbols += floats_.tokens)
         *modes++ = classify(symbols, floats_.tokens, counts);
     }
-    rest.resize(rest.size() - 8);
     rest.insert(rest.end(), escapes.begin(), escapes.end());
     return rest;
   }
@@ -128,7 +103,7 @@ class Splitter {
     if (rest.size() < 1 + floats_.heads * head_bytes) throw DamagedStream("the mantissas are cut short");
     ByteView escapes = rest.subspan(1 + floats_.heads * head_bytes);
     for (size_t h = 0; h < floats_.heads; ++h) {
-      transpose(symbols + h * count_, floats_.width, floats_.tokens, second_.data());
+      transpose(symbols + h * count_, floats_.tokens, floats_.width, floats_.tokens, symbols_.data(), floats_.width);
       read_symbols(pivots + h * floats_.width, modes + h * floats_.width, escapes, head(h));
       read_mantissas(rest.data() + 1 + h * head_bytes, unused, head(h));
     }
@@ -136,6 +111,8 @@ class Splitter {
   }
 
  private:
+  // Whole rows of about this many values go through one loop, so that narrow heads fill the vectors too.
+  static constexpr size_t kChunk = 512;
   static constexpr unsigned kSignBit = 8 * sizeof(Word) - 1;
   static constexpr Word kMagnitude = (Word{1} << kSignBit) - 1;
 
@@ -144,7 +121,7 @@ class Splitter {
   // Values that were widened from a narrower type end in zeros.
   unsigned unused_low_bits() const {
     Word any = 0;
-    for (size_t h = 0; h < floats_.heads; ++h)
+    for (size_t h = 0; h < floats_.heads && !(any & 1); ++h)
       for (const Word value : std::span(head(h), count_)) any |= value;
     return std::min<unsigned>(std::countr_zero(any), floats_.mantissa_bits);
   }
@@ -153,7 +130,7 @@ class Splitter {
     const size_t count = count_;
     for (; low < floats_.mantissa_bits; low += 8, out += count) {
       const unsigned bits = std::min(8u, floats_.mantissa_bits - low);
-      uint8_t* __restrict plane = bits == 8 ? out : first_.data();
+      uint8_t* __restrict plane = bits == 8 ? out : plane_.data();
       for (size_t i = 0; i < count; ++i) plane[i] = uint8_t(values[i] >> (low & kSignBit));
       if (bits < 8) pack_bits(plane, count, bits, out);
     }
@@ -163,90 +140,115 @@ class Splitter {
     const size_t count = count_;
     for (; low < floats_.mantissa_bits; low += 8) {
       const unsigned bits = std::min(8u, floats_.mantissa_bits - low);
-      if (bits < 8) unpack_bits(in, count, bits, first_.data());
-      const uint8_t* __restrict plane = bits == 8 ? in : first_.data();
+      if (bits < 8) unpack_bits(in, count, bits, plane_.data());
+      const uint8_t* __restrict plane = bits == 8 ? in : plane_.data();
       for (size_t i = 0; i < count; ++i) values[i] |= Word(Word(plane[i]) << (low & kSignBit));
       if (bits == 8) in += count;
     }
   }
 
-  // Leaves the symbols in `second_`, as [tokens, width].
-  void write_symbols(const Word* __restrict values, uint8_t* __restrict pivots, Bytes& escapes) {
+  // From one byte for each channel to one for each value of a chunk.
+  void repeat_rows(Bytes& chunk) const {
+    for (size_t at = floats_.width; at < chunk_; at += floats_.width) std::memcpy(&chunk[at], chunk.data(), floats_.width);
+  }
+
+  // Leaves the symbols in `symbols_`, as [tokens, width].
+  void write_symbols(const Word* __restrict values, uint8_t* channel_pivots, Bytes& escapes) {
     const size_t count = count_, width = floats_.width;
     const unsigned shift = floats_.mantissa_bits & kSignBit;
-    uint8_t *__restrict exponents = first_.data(), *__restrict symbols = second_.data();
-    for (size_t i = 0; i < count; ++i) {
-      exponents[i] = uint8_t(Word(values[i] & kMagnitude) >> shift);
-      symbols[i] = uint8_t(values[i] >> kSignBit);
+    uint8_t *__restrict exponents = plane_.data(), *__restrict symbols = symbols_.data();
+    uint8_t* pivots = pivots_.data();
+    std::fill_n(pivots, chunk_, 0);
+    for (size_t at = 0; at < count; at += chunk_) {
+#pragma GCC ivdep
+      for (size_t i = 0, size = std::min(chunk_, count - at); i < size; ++i) {
+        exponents[at + i] = uint8_t(Word(values[at + i] & kMagnitude) >> shift);
+        symbols[at + i] = uint8_t(values[at + i] >> kSignBit);
+        pivots[i] = std::max(pivots[i], exponents[at + i]);
+      }
     }
-    std::fill_n(pivots, width, 0);
-    for (size_t row = 0; row < count; row += width)
-      for (size_t c = 0; c < width; ++c) pivots[c] = std::max(pivots[c], exponents[row + c]);
-    for (size_t row = 0; row < count; row += width) {
+    for (size_t at = width; at < chunk_; at += width)
+      for (size_t c = 0; c < width; ++c) pivots[c] = std::max(pivots[c], pivots[at + c]);
+    std::copy_n(pivots, width, channel_pivots);
+    repeat_rows(pivots_);
+    for (size_t at = 0; at < count; at += chunk_) {
+      const size_t size = std::min(chunk_, count - at);
       uint8_t deepest = 0;
-      for (size_t c = 0; c < width; ++c) {
-        const uint8_t depth = std::min(uint8_t(pivots[c] - exponents[row + c]), kEscapeDepth);
-        symbols[row + c] += uint8_t(2 * depth);
+#pragma GCC ivdep
+      for (size_t i = 0; i < size; ++i) {
+        const uint8_t depth = std::min(uint8_t(pivots[i] - exponents[at + i]), kEscapeDepth);
+        symbols[at + i] += uint8_t(2 * depth);
         deepest = std::max(deepest, depth);
       }
-      if (deepest < kEscapeDepth) continue;
-      for (size_t i = row; i < row + width; ++i)
-        if (symbols[i] >> 1 == kEscapeDepth) escapes.push_back(exponents[i]);
+      if (deepest == kEscapeDepth) for_each_escape(at, size, [&](size_t i) { escapes.push_back(exponents[at + i]); });
     }
   }
 
-  // Takes the symbols from `second_`.
-  void read_symbols(const uint8_t* __restrict pivots, const uint8_t* __restrict modes, ByteView& escapes,
-                    Word* __restrict values) {
-    const size_t count = count_, width = floats_.width;
+  // Takes the symbols from `symbols_`.
+  void read_symbols(const uint8_t* channel_pivots, const uint8_t* modes, ByteView& escapes, Word* values) {
     const unsigned shift = floats_.mantissa_bits & kSignBit;
-    uint8_t *__restrict exponents = first_.data(), *__restrict symbols = second_.data();
-    for (size_t row = 0; row < count; row += width) {
+    std::copy_n(channel_pivots, floats_.width, pivots_.begin());
+    std::copy_n(modes, floats_.width, flips_.begin());
+    repeat_rows(pivots_);
+    repeat_rows(flips_);
+    const auto word = [shift](uint8_t sign, uint8_t exponent) {
+      return Word(Word(Word(sign) << kSignBit) | (Word(Word(exponent) << shift) & kMagnitude));
+    };
+    for (size_t at = 0; at < count_; at += chunk_, values += chunk_) {
+      const size_t size = std::min(chunk_, count_ - at);
+      const uint8_t *symbols = &symbols_[at], *pivots = pivots_.data(), *flips = flips_.data();
       uint8_t largest = 0;
-      for (size_t c = 0; c < width; ++c) {
-        exponents[row + c] = uint8_t(pivots[c] - (symbols[row + c] >> 1));
-        largest = std::max(largest, symbols[row + c]);
-        symbols[row + c] ^= modes[c] & 1;
+#pragma GCC ivdep
+      for (size_t i = 0; i < size; ++i) {
+        values[i] = word(symbols[i] ^ flips[i], uint8_t(pivots[i] - (symbols[i] >> 1)));
+        largest = std::max(largest, symbols[i]);
       }
       if (largest >> 1 < kEscapeDepth) continue;
-      for (size_t i = row; i < row + width; ++i) {
-        if (symbols[i] >> 1 != kEscapeDepth) continue;
+      for_each_escape(at, size, [&](size_t i) {
         if (escapes.empty()) throw DamagedStream("an escaped exponent is missing");
-        exponents[i] = escapes.front();
+        values[i] = word(symbols[i] ^ flips[i], escapes.front());
         escapes = escapes.subspan(1);
-      }
+      });
     }
-    for (size_t i = 0; i < count; ++i)
-      values[i] = Word(Word(symbols[i]) << kSignBit) | (Word(Word(exponents[i]) << shift) & kMagnitude);
+  }
+
+  // Visits each one's place in the chunk that begins at `at`.
+  template <class Visit>
+  void for_each_escape(size_t at, size_t size, Visit visit) {
+    const uint8_t* __restrict symbols = &symbols_[at];
+    uint8_t* __restrict depths = depths_.data();
+    for (size_t i = 0; i < size; ++i) depths[i] = symbols[i] >> 1;
+    for_each_match(depths, size, kEscapeDepth, visit);
   }
 
   const Floats floats_;
-  const size_t count_;  // floats in a head
-  Bytes first_, second_;
+  const size_t count_, chunk_;  // floats in a head, and in a chunk
+  Bytes plane_, symbols_, pivots_, flips_, depths_;
 };
 
 template <class Work>
-auto with_splitter(const Floats& floats, Work work) {
+auto with_splitter(const Kernel& kernel, const Floats& floats, Work work) {
   const int exponent_bits = int(8 * floats.bytes_each) - 1 - int(std::min(floats.mantissa_bits, 64u));
   if (exponent_bits < 1 || exponent_bits > 8) throw std::invalid_argument("an exponent must have 1 to 8 bits");
   if (!floats.tokens || !floats.width) throw std::invalid_argument("there are no floats to code");
   switch (floats.bytes_each) {
-    case 1: return work(Splitter<uint8_t>(floats));
-    case 2: return work(Splitter<uint16_t>(floats));
-    case 4: return work(Splitter<uint32_t>(floats));
+    case 1: return vectorised(kernel, [&] { return work(Splitter<uint8_t>(floats)); });
+    case 2: return vectorised(kernel, [&] { return work(Splitter<uint16_t>(floats)); });
+    case 4: return vectorised(kernel, [&] { return work(Splitter<uint32_t>(floats)); });
     default: throw std::invalid_argument("a float must have 1, 2 or 4 bytes");
   }
 }
 
 }  // namespace
 
-Bytes split_floats(const Floats& floats, uint8_t* symbols, uint8_t* pivots, uint8_t* modes, uint32_t* counts) {
-  return with_splitter(floats, [&](auto&& splitter) { return splitter.split(symbols, pivots, modes, counts); });
+Bytes split_floats(const Kernel& kernel, const Floats& floats, uint8_t* symbols, uint8_t* pivots, uint8_t* modes,
+                   uint32_t* counts) {
+  return with_splitter(kernel, floats, [&](auto&& splitter) { return splitter.split(symbols, pivots, modes, counts); });
 }
 
-void join_floats(const uint8_t* symbols, const uint8_t* pivots, const uint8_t* modes, ByteView rest,
-                 const Floats& floats) {
-  with_splitter(floats, [&](auto&& splitter) { splitter.join(symbols, pivots, modes, rest); });
+void join_floats(const Kernel& kernel, const uint8_t* symbols, const uint8_t* pivots, const uint8_t* modes,
+                 ByteView rest, const Floats& floats) {
+  with_splitter(kernel, floats, [&](auto&& splitter) { splitter.join(symbols, pivots, modes, rest); });
 }
 
 }  // namespace kvc

@@ -18,8 +18,10 @@ struct Floats {
 
 // Fills `symbols` [channels, tokens], `pivots` [channels] and `modes` [channels], adds the symbols to
 // `counts` [kFloatClasses, kMaxSymbols], and returns the remaining bits. A mode is 2 * class + sign flip.
-Bytes split_floats(const Floats& floats, uint8_t* symbols, uint8_t* pivots, uint8_t* modes, uint32_t* counts);
-void join_floats(const uint8_t* symbols, const uint8_t* pivots, const uint8_t* modes, ByteView rest,
-                 const Floats& floats);
+// Long channels add only a sample to `counts`.
+Bytes split_floats(const Kernel& kernel, const Floats& floats, uint8_t* symbols, uint8_t* pivots, uint8_t* modes,
+                   uint32_t* counts);
+void join_floats(const Kernel& kernel, const uint8_t* symbols, const uint8_t* pivots, const uint8_t* modes,
+                 ByteView rest, const Floats& floats);
 
 }  // namespace kvc

@@ -96,11 +96,13 @@ Bytes encode_integers(const int32_t* values, Runs runs, const Kernel& kernel) {
   const auto symbols = scratch<uint8_t>(total_length(runs));
   Bytes stream(sizeof(uint32_t));
   BitWriter bits(stream);
-  size_t at = 0;
-  for (const Run& run : runs) {
-    split_run(values + at, run, symbols.get() + at, bits);
-    at += run.length;
-  }
+  vectorised(kernel, [&] {
+    size_t at = 0;
+    for (const Run& run : runs) {
+      split_run(values + at, run, symbols.get() + at, bits);
+      at += run.length;
+    }
+  });
   bits.pad_to_byte();
   if (stream.size() > UINT32_MAX) throw std::invalid_argument("too many integers for one stream");
   store(stream.data(), uint32_t(stream.size() - sizeof(uint32_t)));
@@ -117,11 +119,13 @@ void decode_integers(ByteView stream, Runs runs, const Kernel& kernel, int32_t* 
   const auto symbols = scratch<uint8_t>(total_length(runs));
   decode_symbols(stream.subspan(plain_bytes), runs, kernel, symbols.get());
   BitReader bits(stream.first(plain_bytes));
-  size_t at = 0;
-  for (const Run& run : runs) {
-    join_run(symbols.get() + at, run, bits, values + at);
-    at += run.length;
-  }
+  vectorised(kernel, [&] {
+    size_t at = 0;
+    for (const Run& run : runs) {
+      join_run(symbols.get() + at, run, bits, values + at);
+      at += run.length;
+    }
+  });
   if (!bits.ended_in_last_byte()) throw DamagedStream("the plain bits do not match the symbols");
 }
 

@@ -1,4 +1,4 @@
-// Everything about a rANS stream but its inner loops: tables, framing and the choice of kernel.
+// Everything about a rANS stream but its inner loops: tables and framing.
 #include "rans.h"
 
 #include <algorithm>
@@ -43,24 +43,6 @@ Table::Table(const uint16_t* frequencies, unsigned raw_bits) : raw_bits(raw_bits
   build_search_tree(*this);
 }
 
-const std::vector<const Kernel*>& available_kernels() {
-  static const auto kernels = [] {
-    std::vector<const Kernel*> found;
-#ifdef KVC_HAS_AVX2_KERNEL
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt")) found.push_back(&kAvx2Kernel);
-#endif
-    found.push_back(&kScalarKernel);
-    return found;
-  }();
-  return kernels;
-}
-
-const Kernel& kernel_named(const std::string& name) {
-  for (const Kernel* kernel : available_kernels())
-    if (name == kernel->name) return *kernel;
-  throw std::invalid_argument("this processor has no kernel named " + name);
-}
-
 size_t total_length(Runs runs) {
   size_t total = 0;
   for (const Run& run : runs) total += run.length;
@@ -79,7 +61,7 @@ void encode_symbols(const uint8_t* symbols, Runs runs, const Kernel& kernel, Byt
   uint16_t* end = buffer.get() + kWordSlack + count;
   uint32_t states[kLanes];
   std::fill_n(states, kLanes, kTotal);
-  const uint16_t* words = kernel.encode(symbols + count, runs, states, end);
+  const uint16_t* words = kernel.rans->encode(symbols + count, runs, states, end);
 
   const size_t at = append_to.size(), word_bytes = (end - words) * sizeof(uint16_t);
   append_to.resize(at + kStateBytes + word_bytes);
@@ -99,7 +81,7 @@ void decode_symbols(ByteView stream, Runs runs, const Kernel& kernel, uint8_t* s
   std::fill_n(words.get() + count, kWordSlack, 0);
 
   const uint16_t* end = words.get() + count;
-  const bool used_every_word = kernel.decode(words.get(), end, runs, states, symbols) == end;
+  const bool used_every_word = kernel.rans->decode(words.get(), end, runs, states, symbols) == end;
   if (!used_every_word || std::count(states, states + kLanes, kTotal) != kLanes)
     throw DamagedStream("the entropy-coded stream does not match its tables");
 }

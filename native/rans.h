@@ -1,13 +1,8 @@
 // Interleaved rANS over small alphabets. docs/format.md specifies the stream.
 #pragma once
 
-#include <string>
-
 #include "bytes.h"
-
-#if defined(__x86_64__) && defined(__GNUC__)
-#define KVC_HAS_AVX2_KERNEL 1
-#endif
+#include "kernel.h"
 
 namespace kvc {
 
@@ -43,8 +38,7 @@ struct Run {
 };
 using Runs = std::span<const Run>;
 
-struct Kernel {
-  const char* name;
+struct RansLoops {
   // Codes the symbols that end at `symbols_end`, last first. Words grow down from `words`; returns their start.
   uint16_t* (*encode)(const uint8_t* symbols_end, Runs runs, uint32_t* states, uint16_t* words);
   // Returns the first unread word, which lies past `words_end` if the words ran out.
@@ -52,14 +46,7 @@ struct Kernel {
                             uint8_t* symbols);
 };
 
-extern const Kernel kScalarKernel;
-#ifdef KVC_HAS_AVX2_KERNEL
-extern const Kernel kAvx2Kernel;
-#endif
-
-// The kernels that this processor runs, fastest first.
-const std::vector<const Kernel*>& available_kernels();
-const Kernel& kernel_named(const std::string& name);
+extern const RansLoops kScalarRans, kAvx2Rans;
 
 size_t total_length(Runs runs);
 void encode_symbols(const uint8_t* symbols, Runs runs, const Kernel& kernel, Bytes& append_to);

@@ -1,7 +1,7 @@
 // The AVX2 kernel: 32 lanes a step, each state split into two 16-bit words.
 #include "rans.h"
 
-#ifdef KVC_HAS_AVX2_KERNEL
+#ifdef KVC_HAS_X86_KERNELS
 
 #include <immintrin.h>
 
@@ -284,7 +284,7 @@ KVC_AVX2 uint16_t* encode(const uint8_t* symbols, Runs runs, uint32_t* whole, ui
 
 }  // namespace
 
-const Kernel kAvx2Kernel = {"avx2", encode, decode};
+const RansLoops kAvx2Rans = {encode, decode};
 
 }  // namespace kvc
 

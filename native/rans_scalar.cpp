@@ -52,6 +52,6 @@ const uint16_t* decode(const uint16_t* words, const uint16_t* words_end, Runs ru
 
 }  // namespace
 
-const Kernel kScalarKernel = {"scalar", encode, decode};
+const RansLoops kScalarRans = {encode, decode};
 
 }  // namespace kvc

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -88,16 +89,17 @@ def open_source(path: Path) -> Iterator[Container | CacheSource]:
     yield source
 
 
-def cache_loader(path: Path, profile: str | None) -> Callable[[Layout, torch.device], KVCache]:
+def cache_loader(path: Path, profile: str | None) -> Callable[[Layout, torch.device], Callable[[], KVCache]]:
     """Checks the file's header and loads its profile now, so that a mistake shows before a model is loaded.
 
-    The loader takes a rank's shape, and reads only those heads.
+    The result readies the profile for a rank's shape and device, and gives a function that reads only those heads.
     """
-    decoder = FrameDecoder(profile)
+    decoder, codec = FrameDecoder(profile), None
     with open_source(path) as source:
+        layout = source.layout
         if isinstance(source, Container):
             with source.naming("its header"):
-                decoder.codec(source.representation)
+                codec = decoder.codec(source.representation)
 
     def load(shape: Layout, device: torch.device) -> KVCache:
         with open_source(path) as source:
@@ -106,4 +108,9 @@ def cache_loader(path: Path, profile: str | None) -> Callable[[Layout, torch.dev
                 return assemble(source, decoder, device, part)
             return source.read(part).to_device(device)
 
-    return load
+    def ready(shape: Layout, device: torch.device) -> Callable[[], KVCache]:
+        if codec:
+            codec.prepare(narrowed(layout, shape), device)
+        return partial(load, shape, device)
+
+    return ready

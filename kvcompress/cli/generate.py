@@ -47,19 +47,20 @@ def generate(
     if not store and (codec or tenant):
         raise UsageError("--codec and --tenant are for a --store; a --cache file names its own codec")
     prompt = read_nonempty_text(prompt_file)
-    load_cache = cache_loader(cache, profile) if cache else None
+    open_cache = cache_loader(cache, profile) if cache else None
     with Store(store, codec or DEFAULT_CODEC, profile=profile) if store else nullcontext() as opened:
         model, tokenizer, cache_dtype = loaded = load_model(options)
         ids, part = encode_prompt(tokenizer, prompt), placement_of(model).shape
         if opened:
             _prepare(opened, loaded)
+        load_cache = open_cache(part, model.device) if open_cache else None
         clock = FirstTokenClock()
         settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1, "streamer": clock}
         settings["attention_mask"] = [1] * len(ids)  # a start token may have the padding's id
         settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
 
         started = perf_counter()
-        restored = load_cache(part, model.device) if load_cache else None
+        restored = load_cache() if load_cache else None
         output, (restored_tokens,) = generate_counting(model, ids, restored, opened, tenant, cache_dtype, settings)
     text, seconds = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True), clock.time - started
     if as_json:
@@ -75,7 +76,7 @@ def _prepare(store: "Store", loaded: "LoadedModel") -> None:
     from kvcompress.codecs.transform.profile_home import keep_profile
     from kvcompress.connectors.transformers.calibration.run import ensure_profile
     from kvcompress.connectors.transformers.ranks import ranks_of
-    from kvcompress.connectors.transformers.stored import namespace
+    from kvcompress.connectors.transformers.stored import ModelStore, namespace
     from kvcompress.core.errors import ProfileError
 
     ours, lacking = namespace(loaded.model, dtype=loaded.cache_dtype), False
@@ -85,4 +86,4 @@ def _prepare(store: "Store", loaded: "LoadedModel") -> None:
         lacking = True
     if [1] in ranks_of(loaded.model).numbers([lacking]):
         keep_profile(ensure_profile(loaded.model, loaded.tokenizer))
-        store.prepare(ours)
+    ModelStore(loaded.model, store, loaded.cache_dtype, None)  # fuses the profile's matrices

@@ -4,9 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Bytes = NDArray[np.uint8]
-_Runs = NDArray[np.int64]
+_Floats = NDArray[np.float32]
+_Numbers = NDArray[np.int64]
+_Words = NDArray[Any]
 
 FLOAT_CLASSES: int
+LOWEST_WEIGHT: int
+MAX_LINKS: int
+WEIGHT_UNIT: int
 
 class DamagedStream(Exception): ...
 
@@ -14,26 +19,79 @@ class Tables:
     def __init__(self, frequencies: NDArray[np.uint16], raw_bits: _Bytes, /) -> None: ...
 
 def kernels() -> list[str]: ...
-def encode_symbols(tables: Tables, choices: _Runs, lengths: _Runs, kernel: str, symbols: _Bytes, /) -> bytes: ...
+def has_products(kernel: str, /) -> bool: ...
+def encode_symbols(tables: Tables, choices: _Numbers, lengths: _Numbers, kernel: str, symbols: _Bytes, /) -> bytes: ...
 def decode_symbols(
-    tables: Tables, choices: _Runs, lengths: _Runs, kernel: str, stream: _Bytes, symbols: _Bytes
+    tables: Tables, choices: _Numbers, lengths: _Numbers, kernel: str, stream: _Bytes, symbols: _Bytes
 ) -> None: ...
 def encode_integers(
-    tables: Tables, choices: _Runs, lengths: _Runs, kernel: str, values: NDArray[np.int32], /
+    tables: Tables, choices: _Numbers, lengths: _Numbers, kernel: str, values: NDArray[np.int32], /
 ) -> bytes: ...
 def decode_integers(
-    tables: Tables, choices: _Runs, lengths: _Runs, kernel: str, stream: _Bytes, values: NDArray[np.int32]
-) -> None: ...
-def round_predicted(
-    values: NDArray[np.float32],
-    steps: NDArray[np.float32],
-    sources: _Runs,
-    weights: NDArray[np.float32],
-    symbols: NDArray[np.int32],
+    tables: Tables, choices: _Numbers, lengths: _Numbers, kernel: str, stream: _Bytes, values: NDArray[np.int32]
 ) -> None: ...
 def split_floats(
-    words: NDArray[Any], mantissa_bits: int, symbols: _Bytes, pivots: _Bytes, modes: _Bytes, counts: NDArray[np.uint32]
+    kernel: str,
+    words: _Words,
+    mantissa_bits: int,
+    symbols: _Bytes,
+    pivots: _Bytes,
+    modes: _Bytes,
+    counts: NDArray[np.uint32],
 ) -> bytes: ...
 def join_floats(
-    symbols: _Bytes, pivots: _Bytes, modes: _Bytes, rest: _Bytes, mantissa_bits: int, words: NDArray[Any]
+    kernel: str, symbols: _Bytes, pivots: _Bytes, modes: _Bytes, rest: _Bytes, mantissa_bits: int, words: _Words
 ) -> None: ...
+def copy_values(kernel: str, source: _Words, target: _Words) -> None: ...
+def copy_blocks(
+    kernel: str, source: _Words, source_blocks: _Numbers, target: _Words, target_blocks: _Numbers
+) -> None: ...
+def rotate_values(
+    kernel: str,
+    source: _Words,
+    target: _Words,
+    cos: _Floats,
+    sin: _Floats,
+    offset: int,
+    interleaved: bool,
+    backwards: bool,
+) -> None: ...
+def find_links(
+    kernel: str,
+    matches: _Floats,
+    gram: _Floats,
+    energies: _Floats,
+    worthwhile: float,
+    sources: _Numbers,
+    weights: _Numbers,
+) -> None: ...
+def round_predicted(
+    kernel: str,
+    values: _Floats,
+    steps: _Floats,
+    sources: _Numbers,
+    weights: _Numbers,
+    size_weights: _Floats,
+    symbols: NDArray[np.int32],
+    token_sizes: _Floats,
+    component_sizes: _Floats,
+) -> None: ...
+
+class DenseWeights:
+    def __init__(self, kernel: str, weights: _Floats, /) -> None: ...
+    def multiply(self, kernel: str, rows: _Floats, results: _Floats) -> None: ...
+
+class SparseWeights:
+    def __init__(self, kernel: str, weights: _Floats, /) -> None: ...
+    def synthesise(
+        self,
+        kernel: str,
+        values: NDArray[np.int32],
+        class_sizes: _Numbers,
+        tokens: _Numbers,
+        steps: _Floats,
+        sources: _Numbers,
+        weights: _Numbers,
+        mean: _Floats,
+        rows: _Floats,
+    ) -> bool: ...

@@ -12,6 +12,7 @@ import msgspec
 if TYPE_CHECKING:
     import torch
 
+    from kvcompress.codecs.entropy import Buffer
     from kvcompress.codecs.transform.profile import Profile
     from kvcompress.core.cache import KVCache
     from kvcompress.core.layout import Layout
@@ -73,6 +74,39 @@ class Codec(ABC):
     def decode(self, payload: memoryview, layout: Layout, device: torch.device) -> KVCache:
         """The block that `layout` describes, on `device`. Raises `FormatError` for bytes that it did not write."""
 
-    def decode_part(self, payload: memoryview, layout: Layout, part: Layout, device: torch.device) -> KVCache:
-        """Only `part`: some of the block's layers and heads. A codec may do this with less work."""
-        return self.decode(payload, layout, device).read(part)
+    def encode_pieces(self, block: KVCache) -> list[Buffer]:
+        """`encode`'s bytes before they are joined. They may be views of the block."""
+        return [self.encode(block)]
+
+    def decode_into(self, payload: memoryview, layout: Layout, target: KVCache) -> None:
+        """Fills `target`, which has the block's positions and dtypes, and some of its layers and heads."""
+        target.write(self.decode(payload, layout, target.device))
+
+    def prepare(self, part: Layout, device: torch.device) -> None:  # noqa: B027
+        """Does now what the first decoding of these layers and heads would otherwise have to."""
+
+    def runs_natively(self, device: torch.device) -> bool:
+        """Whether its work needs neither the GIL nor torch's threads, so that frames can be coded side by side."""
+        return False
+
+
+class DirectCodec(Codec):
+    """A codec that spares copies: it has the two quicker methods, and the plain ones follow from them."""
+
+    @abstractmethod
+    def encode_pieces(self, block: KVCache) -> list[Buffer]: ...
+
+    @abstractmethod
+    def decode_into(self, payload: memoryview, layout: Layout, target: KVCache) -> None: ...
+
+    def encode(self, block: KVCache) -> bytes:
+        return b"".join(self.encode_pieces(block))
+
+    def decode(self, payload: memoryview, layout: Layout, device: torch.device) -> KVCache:
+        from kvcompress.core.cache import KVCache
+
+        self.decode_into(payload, layout, block := KVCache.empty(layout, device=device))
+        return block
+
+    def runs_natively(self, device: torch.device) -> bool:
+        return device.type == "cpu"

@@ -1,10 +1,11 @@
 """Whole caches to and from the `.kvc` format, as bytes or as files."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, TypeVar, cast
 
 import torch
 from msgspec.structs import replace
@@ -12,12 +13,26 @@ from msgspec.structs import replace
 from kvcompress.codecs.base import Codec
 from kvcompress.codecs.container import Container, write_container
 from kvcompress.codecs.entropy import Buffer
-from kvcompress.codecs.frames import FRAME_TOKENS, FrameDecoder, encode_frames, representation_of
+from kvcompress.codecs.frame_header import Frame
+from kvcompress.codecs.frames import (
+    FRAME_TOKENS,
+    FrameDecoder,
+    coding_threads,
+    decode_frame,
+    decode_frame_into,
+    encode_frames,
+    representation_of,
+)
 from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for
 from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.files import PathLike, whole_output
 from kvcompress.core.layout import Layout
+from kvcompress.core.threads import map_in_threads
+
+Result = TypeVar("Result")
+
+_CPU = torch.device("cpu")
 
 
 def compress(
@@ -34,7 +49,7 @@ def compress(
 
 
 def decompress(data: Buffer, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:
-    return assemble(Container(io.BytesIO(data), "the data"), FrameDecoder(profile), device)
+    return assemble(Container.of_bytes(data, "the data"), FrameDecoder(profile), device)
 
 
 def save(
@@ -57,7 +72,7 @@ def load(path: PathLike, *, profile: ProfileLike | None = None, device: torch.de
 
 
 def write_compressed(file: BinaryIO, source: CacheSource, codec: Codec, frame_tokens: int = FRAME_TOKENS) -> int:
-    """Holds one frame in memory at a time. Returns the bytes written."""
+    """Holds only a few frames in memory at a time. Returns the bytes written."""
     size_with = partial(_write, cast(BinaryIO, _Nowhere()), source, frame_tokens=frame_tokens)
     return _write(file, source, codec.fitted(source.layout.nbytes, size_with), frame_tokens)
 
@@ -82,13 +97,9 @@ def token_ids_of(container: Container) -> torch.Tensor | None:
     return None if container.token_ids is None else torch.from_numpy(container.token_ids)
 
 
-def decode_blocks(
-    container: Container, decoder: FrameDecoder, device: torch.device | str = "cpu", only: Layout | None = None
-) -> Iterator[KVCache]:
-    for number, frame in enumerate(container.frames()):
-        with container.naming(f"frame {number}"):
-            block = decoder.decode(frame, device, only)
-        yield block
+def decode_blocks(container: Container, decoder: FrameDecoder) -> Iterator[KVCache]:
+    """Holds only a few frames at a time."""
+    return _for_frames(container, decoder, _CPU, partial(decode_frame, device=_CPU))
 
 
 def assemble(
@@ -96,6 +107,24 @@ def assemble(
 ) -> KVCache:
     """The file's cache, or the layers and heads of it that `part` has."""
     cache = KVCache.empty(part or container.layout, token_ids_of(container), device)
-    for block in decode_blocks(container, decoder, device, part):
-        cache.write(block)
+    for _ in _for_frames(container, decoder, torch.device(device), partial(decode_frame_into, target=cache)):
+        pass
     return cache
+
+
+def _for_frames(
+    container: Container, decoder: FrameDecoder, device: torch.device, work: Callable[[Frame, Codec], Result]
+) -> Iterator[Result]:
+    def with_codecs() -> Iterator[tuple[int, Frame, Codec]]:
+        for number, frame in enumerate(container.frames()):
+            with container.naming(f"frame {number}"):
+                codec = decoder.codec(frame.representation)
+            yield number, frame, codec
+
+    def run(job: tuple[int, Frame, Codec]) -> Result:
+        with container.naming(f"frame {job[0]}"):
+            return work(*job[1:])
+
+    jobs = with_codecs()
+    if first := next(jobs, None):
+        yield from map_in_threads(run, chain([first], jobs), coding_threads(first[2], device, container.layout.nbytes))

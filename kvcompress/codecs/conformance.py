@@ -98,7 +98,8 @@ class CodecConformance:
     def test_a_part_decodes_as_it_does_in_the_whole(self) -> None:
         codec, block = self._first_frame()
         payload, part, cpu = memoryview(codec.encode(block)), shard(block, 1, 2).layout, torch.device("cpu")
-        found, whole = codec.decode_part(payload, block.layout, part, cpu), codec.decode(payload, block.layout, cpu)
+        found, whole = KVCache.empty(part), codec.decode(payload, block.layout, cpu)
+        codec.decode_into(payload, block.layout, found)
         torch.testing.assert_close(list(found.parts()), list(whole.read(part).parts()), atol=1e-4, rtol=1e-4)
 
     def test_a_garbled_payload_is_refused_or_decodes_to_the_right_shape(self) -> None:

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self, cast
 
 import numpy as np
 import xxhash
@@ -12,9 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.frame_header import Frame, PackedLayout, Representation
 from kvcompress.codecs.payload import deflate, inflate
-from kvcompress.codecs.records import pack_record, read_record, split_records
+from kvcompress.codecs.records import Pieces, checksum_of, pack_record, read_record
 from kvcompress.core.errors import FormatError, ProfileError, UnsupportedError
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import Layout, ModelId
@@ -41,7 +42,7 @@ def write_container(
     layout: Layout,
     token_ids: NDArray[np.int64] | None,
     representation: Representation,
-    frames: Iterable[bytes],
+    frames: Iterable[Pieces],
 ) -> int:
     """`layout` describes the cache as it will be once decoded. Returns the bytes written."""
     header = _FileHeader(representation, PackedLayout.of(layout), layout.model, layout.lossy, layout.notes)
@@ -49,11 +50,11 @@ def write_container(
     ids = b"" if token_ids is None else deflate(token_ids.astype("<u4").view(np.uint8).reshape(-1, 4).T.tobytes())
     seal = xxhash.xxh3_64()
 
-    def write(record: bytes) -> int:
-        seal.update(next(split_records(record)).checksum)
-        return file.write(record)
+    def write(record: Pieces) -> int:
+        seal.update(checksum_of(record))
+        return sum(map(file.write, record))
 
-    written = write(pack_record(FILE_TAG, header, ids)) + sum(map(write, frames))
+    written = write([pack_record(FILE_TAG, header, ids)]) + sum(map(write, frames))
     return written + file.write(pack_record(_END_TAG, seal.intdigest()))
 
 
@@ -74,6 +75,11 @@ class Container:
             self.token_ids = self._unpack_ids(ids) if ids else None
         self.representation = header.representation
         self._header_checksum, self._frames_start = record.checksum, file.tell()
+
+    @classmethod
+    def of_bytes(cls, data: Buffer, name: str) -> Self:
+        """Its frames are views of `data`."""
+        return cls(cast(BinaryIO, _MemoryFile(data)), name)
 
     def _unpack_ids(self, packed: memoryview) -> NDArray[np.int64]:
         planes = np.frombuffer(inflate(packed, 4 * self.layout.tokens), np.uint8)
@@ -110,6 +116,25 @@ class Container:
             raise FormatError(f"{self.name} is damaged or truncated at {place}: {error}") from None
         except (UnsupportedError, ProfileError) as error:
             raise type(error)(f"cannot read {self.name}: {error}") from None
+
+
+class _MemoryFile:
+    """Unlike `io.BytesIO`, it copies nothing."""
+
+    def __init__(self, data: Buffer) -> None:
+        self._data, self._at = memoryview(data).cast("B"), 0
+
+    def read(self, size: int) -> memoryview:
+        found = self._data[self._at : self._at + size]
+        self._at += len(found)
+        return found
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (len(self._data) if whence == io.SEEK_END else 0)
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
 
 
 class _Coverage:

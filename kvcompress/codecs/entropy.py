@@ -1,6 +1,5 @@
 """The entropy coder: interleaved rANS, with a table chosen for each run of values."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
@@ -9,20 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvcompress.codecs import _native
+from kvcompress.codecs.kernels import active_kernel
 from kvcompress.core.errors import FormatError, UsageError
 
 Buffer = bytes | bytearray | memoryview
 
 MAX_SYMBOLS = 32
 TOTAL_FREQUENCY = 1 << 16
-KERNELS = tuple(_native.kernels())  # those that this processor runs, fastest first
-
-
-def active_kernel() -> str:
-    name = os.environ.get("KVCOMPRESS_KERNEL") or KERNELS[0]
-    if name not in KERNELS:
-        raise UsageError(f"KVCOMPRESS_KERNEL is {name!r}, but this processor runs only {', '.join(KERNELS)}")
-    return name
 
 
 class Runs(NamedTuple):
@@ -35,7 +27,9 @@ class Runs(NamedTuple):
     def of(cls, tables: ArrayLike, lengths: ArrayLike) -> Self:
         """Joins neighbours with the same table: the kernels are fastest on long runs. `lengths` may be one number."""
         numbers = np.asarray(tables, np.int64)
-        firsts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1))
+        is_first = np.ones(len(numbers), bool)
+        is_first[1:] = numbers[1:] != numbers[:-1]
+        firsts = is_first.nonzero()[0]
         return cls(numbers[firsts], np.add.reduceat(np.broadcast_to(lengths, numbers.shape), firsts, dtype=np.int64))
 
     @property

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from kvcompress.codecs.entropy import Buffer
-from kvcompress.codecs.records import Record, pack_record
+from kvcompress.codecs.records import Pieces, Record, record_pieces
 from kvcompress.core.errors import FormatError, InputError
 from kvcompress.core.layout import Count, LayerLayout, Layout
 
@@ -71,5 +71,5 @@ class Frame(NamedTuple):
         return cls(header.representation, layout, payload, len(record.data))
 
 
-def pack_frame(representation: Representation, layout: Layout, payload: Buffer) -> bytes:
-    return pack_record(FRAME_TAG, _Header(representation, PackedLayout.of(layout)), payload)
+def pack_frame(representation: Representation, layout: Layout, *payload: Buffer) -> Pieces:
+    return record_pieces(FRAME_TAG, _Header(representation, PackedLayout.of(layout)), payload)

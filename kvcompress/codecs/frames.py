@@ -9,14 +9,18 @@ from msgspec.structs import replace
 from kvcompress.codecs.base import Codec
 from kvcompress.codecs.frame_header import Frame, Representation, pack_frame
 from kvcompress.codecs.lossless import LosslessCodec
+from kvcompress.codecs.records import Pieces
 from kvcompress.codecs.registry import parse_spec
 from kvcompress.codecs.transform.profile_home import ProfileLike, profile_with_id
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.errors import FormatError, InputError, MismatchError, UnsupportedError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout
 from kvcompress.core.tensors import is_finite
+from kvcompress.core.threads import map_in_threads, thread_count
 
 FRAME_TOKENS = 256
+
+_WORTH_THREADS = 2**21
 
 
 def representation_of(codec: Codec, derived: bool) -> Representation:
@@ -41,20 +45,29 @@ def plan_frames(layout: Layout, codec: Codec, frame_tokens: int = FRAME_TOKENS) 
     return parts
 
 
-def encode_frames(source: CacheSource, codec: Codec, frame_tokens: int = FRAME_TOKENS) -> Iterator[bytes]:
-    for part in plan_frames(source.layout, codec, frame_tokens):
-        is_recent = part.start >= source.layout.end - codec.exact_tokens
-        yield encode_frame(source.read(part), LosslessCodec() if is_recent else codec)
+def coding_threads(codec: Codec, device: torch.device, raw_bytes: int) -> int:
+    """How many frames to code at once."""
+    return thread_count() if raw_bytes >= _WORTH_THREADS and codec.runs_natively(device) else 1
+
+
+def encode_frames(source: CacheSource, codec: Codec, frame_tokens: int = FRAME_TOKENS) -> Iterator[Pieces]:
+    def encode(block: KVCache) -> Pieces:
+        is_recent = block.layout.start >= source.layout.end - codec.exact_tokens
+        return encode_frame(block, LosslessCodec() if is_recent else codec)
+
+    device = source.device if isinstance(source, KVCache) else torch.device("cpu")
+    blocks = map(source.read, plan_frames(source.layout, codec, frame_tokens))
+    return map_in_threads(encode, blocks, coding_threads(codec, device, source.layout.nbytes))
 
 
 @torch.no_grad()
-def encode_frame(block: KVCache, codec: Codec) -> bytes:
+def encode_frame(block: KVCache, codec: Codec) -> Pieces:
     """`block` is one part of `plan_frames`. State is kept exactly, whatever the codec."""
     if not block.tokens:
         codec = LosslessCodec()
     if codec.lossy:
         _require_finite(block, codec)
-    return pack_frame(representation_of(codec, block.layout.lossy), block.layout, codec.encode(block))
+    return pack_frame(representation_of(codec, block.layout.lossy), block.layout, *codec.encode_pieces(block))
 
 
 def _require_finite(block: KVCache, codec: Codec) -> None:
@@ -68,14 +81,32 @@ def _require_finite(block: KVCache, codec: Codec) -> None:
                 )
 
 
-@torch.no_grad()
 def decode_frame(frame: Frame, codec: Codec, device: torch.device, only: Layout | None = None) -> KVCache:
     """`codec` is the one that the frame names. `only` limits the result to its layers and heads."""
-    layout = replace(frame.layout, lossy=codec.lossy or frame.representation.derived)
+    layout = _decoded_layout(frame, codec)
+    _fill(frame, codec, block := KVCache.empty(layout if only is None else layout.shared_with(only), device=device))
+    return block
+
+
+def decode_frame_into(frame: Frame, codec: Codec, target: KVCache) -> None:
+    """Sets whatever layers, heads and positions `target` shares with the frame."""
+    part, held = frame.layout.shared_with(target.layout), target.layout
+    if part.tokens and part.end <= held.end and all(held.positions(i).start <= part.start for i in part.layers):
+        _fill(frame, codec, target.read(part))
+    else:
+        with torch.inference_mode():
+            target.write(decode_frame(frame, codec, target.device, held))
+
+
+def _decoded_layout(frame: Frame, codec: Codec) -> Layout:
+    return replace(frame.layout, lossy=codec.lossy or frame.representation.derived)
+
+
+def _fill(frame: Frame, codec: Codec, block: KVCache) -> None:
     try:
-        if only is None or (part := layout.shared_with(only)) == layout:
-            return codec.decode(frame.payload, layout, device)
-        return codec.decode_part(frame.payload, layout, part, device) if part.layers else KVCache.of(part, {})
+        if block.layers:
+            with torch.inference_mode():  # the block may have been made under it, on another thread
+                codec.decode_into(frame.payload, _decoded_layout(frame, codec), block)
     except MismatchError as error:
         raise FormatError(f"it does not fit its own profile: {error}") from None
 

@@ -38,7 +38,7 @@ class PayloadReader:
         return int(self.array(dtype, 1)[0])
 
     def section(self) -> memoryview:
-        return self.take(self.number("<u4"))
+        return self.take(*_LENGTH.unpack(self.take(_LENGTH.size)))
 
     def rest(self) -> memoryview:
         return self.take(len(self._rest))

@@ -4,7 +4,7 @@ The envelope is the same in every version. A reader can therefore tell damage fr
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple, TypeVar
 
 import msgspec
@@ -15,6 +15,9 @@ from kvcompress.core.errors import FormatError, InputError
 from kvcompress.core.tensor_file import newer_version
 
 Header = TypeVar("Header")
+
+# A record's bytes before they are joined, so that they are copied only once. The first piece has the envelope.
+Pieces = list[Buffer]
 
 VERSION = 1
 
@@ -54,13 +57,22 @@ class Record(NamedTuple):
 
 
 def pack_record(tag: bytes, header: object, payload: Buffer = b"") -> bytes:
-    packed = msgspec.msgpack.encode(header)
-    if len(payload) >= 2**32:
+    return b"".join(record_pieces(tag, header, [payload]))
+
+
+def record_pieces(tag: bytes, header: object, payload: Sequence[Buffer]) -> Pieces:
+    packed, size = msgspec.msgpack.encode(header), sum(map(len, payload))
+    if size >= 2**32:
         raise InputError("a frame would pass 4 GiB; use fewer tokens per frame")
-    sizes = _SIZES.pack(VERSION, len(packed), len(payload))
-    checksum = xxhash.xxh3_64(sizes + packed)
-    checksum.update(payload)
-    return b"".join([_UNCHECKED.pack(tag, checksum.intdigest()), sizes, packed, payload])
+    opening = _SIZES.pack(VERSION, len(packed), size) + packed
+    checksum = xxhash.xxh3_64(opening)
+    for piece in payload:
+        checksum.update(piece)
+    return [_UNCHECKED.pack(tag, checksum.intdigest()) + opening, *payload]
+
+
+def checksum_of(record: Pieces) -> bytes:
+    return Record(memoryview(record[0])).checksum
 
 
 def _declared_size(envelope: Buffer, available: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Protocol, Self
 
 import torch
@@ -19,6 +20,7 @@ from kvcompress.core.layout import (
     heads_and_tokens,
     overlap,
 )
+from kvcompress.core.streams import has_streams
 from kvcompress.core.tensors import rounded_to
 
 TokenIds = torch.Tensor | NDArray[Any] | Sequence[int]
@@ -66,19 +68,32 @@ class Layer:
     window: int | None = None
 
     def layout(self) -> LayerLayout:
-        shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
-        heads, tokens = heads_and_tokens(shapes)
-        if any(not state.numel() for state in self.states.values()):
-            raise InputError("a state is empty")
-        return LayerLayout(
-            tokens=tokens,
-            first_head=self.first_head,
-            heads=heads,
-            total_heads=heads if self.total_heads is None else self.total_heads,
-            tensors=tuple(TensorLayout(n, dtype_name(t.dtype), t.shape[2]) for n, t in sorted(self.tensors.items())),
-            states=tuple(StateLayout(n, dtype_name(t.dtype), tuple(t.shape)) for n, t in sorted(self.states.items())),
-            window=self.window,
+        tensors, states = (
+            tuple([(name, tensor.dtype, tensor.shape) for name, tensor in named.items()])
+            for named in (self.tensors, self.states)
         )
+        return _layer_layout(tensors, states, self.first_head, self.total_heads, self.window)
+
+
+_Described = tuple[tuple[str, torch.dtype, torch.Size], ...]
+
+
+@lru_cache(maxsize=256)  # every frame has several layers, and nearly all are alike
+def _layer_layout(
+    tensors: _Described, states: _Described, first_head: int, total_heads: int | None, window: int | None
+) -> LayerLayout:
+    heads, tokens = heads_and_tokens({name: list(shape) for name, _, shape in tensors})
+    if any(not shape.numel() for *_, shape in states):
+        raise InputError("a state is empty")
+    return LayerLayout(
+        tokens=tokens,
+        first_head=first_head,
+        heads=heads,
+        total_heads=heads if total_heads is None else total_heads,
+        tensors=tuple(TensorLayout(name, dtype_name(dtype), shape[2]) for name, dtype, shape in sorted(tensors)),
+        states=tuple(StateLayout(name, dtype_name(dtype), tuple(shape)) for name, dtype, shape in sorted(states)),
+        window=window,
+    )
 
 
 class CacheSource(Protocol):
@@ -140,11 +155,18 @@ class KVCache:
         )
 
     @classmethod
-    def empty(cls, layout: Layout, token_ids: torch.Tensor | None = None, device: torch.device | str = "cpu") -> Self:
+    def empty(
+        cls,
+        layout: Layout,
+        token_ids: torch.Tensor | None = None,
+        device: torch.device | str = "cpu",
+        *,
+        pinned: bool = False,
+    ) -> Self:
         """A cache whose values are not yet set."""
 
         def allocate(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-            return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+            return torch.empty(shape, dtype=torch_dtype(dtype), device=device, pin_memory=pinned)
 
         layers = {
             index: layer_like(
@@ -164,6 +186,11 @@ class KVCache:
     def nbytes(self) -> int:
         """The size of the values, uncompressed."""
         return self.layout.nbytes
+
+    @property
+    def device(self) -> torch.device:
+        """That of its first layer."""
+        return next((tensor.device for tensor in self.parts()), torch.device("cpu"))
 
     def __repr__(self) -> str:
         layout = self.layout
@@ -201,14 +228,15 @@ class KVCache:
             positions = overlap(self.layout.positions(index), block.layout.positions(index))
             target, source = (cache.layout.locate(index, heads, positions) for cache in (self, block))
             for name, tensor in block.layers[index].tensors.items():
-                self.layers[index].tensors[name][target].copy_(tensor[source])
+                ours = self.layers[index].tensors[name][target]
+                ours.copy_(tensor[source], non_blocking=has_streams(ours.device))
             if block.layout.end == self.layout.end:
                 for name, state in block.layers[index].states.items():
                     self.layers[index].states[name].copy_(state)
 
-    def copy(self) -> "KVCache":
-        """A copy on the CPU, which shares no memory with this cache."""
-        copied = KVCache.empty(self.layout, None if self.token_ids is None else self.token_ids.clone())
+    def copy(self, device: torch.device | str = "cpu") -> "KVCache":
+        """A copy that shares no memory with this cache."""
+        copied = KVCache.empty(self.layout, None if self.token_ids is None else self.token_ids.clone(), device)
         copied.write(self)
         return copied
 

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import tau
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvcompress.core.layout import Rope
 
@@ -35,14 +37,21 @@ def _pairs(interleaved: bool, offset: int, count: int) -> tuple[slice, slice]:
     return slice(offset, offset + count), slice(offset + count, end)
 
 
-@lru_cache(maxsize=8)  # every layer of a frame asks for the same ones
+@lru_cache(maxsize=16)  # every layer of a frame asks for the same ones
+def host_turns(frequencies: tuple[float, ...], start: int, tokens: int) -> NDArray[np.float32]:
+    """Cosines and sines, `[2, tokens, pairs]`. Angles are float64 so that far positions agree on every machine."""
+    angles = np.outer(np.arange(start, start + tokens, dtype=np.float64), frequencies)
+    return np.array([np.cos(angles), np.sin(angles)], np.float32)
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)  # a later caller may want gradients
 def _turns(
     frequencies: tuple[float, ...], start: int, tokens: int, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Cosines and sines, `[tokens, pairs]`. Angles are float64 so that far positions agree on every machine."""
-    positions = torch.arange(start, start + tokens, dtype=torch.float64)
-    angles = torch.outer(positions, torch.tensor(frequencies, dtype=torch.float64))
-    return angles.cos().float().to(device), angles.sin().float().to(device)
+    # A plain copy has ended on return, so any stream may use it.
+    cos, sin = torch.from_numpy(host_turns(frequencies, start, tokens)).to(device)
+    return cos, sin
 
 
 # A rotation must leave at most this share of the change with position unexplained. bf16 leaves about 0.01, and

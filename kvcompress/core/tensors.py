@@ -1,5 +1,6 @@
 """Conversions between tensors, their bits and other float types."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """A view of the tensor's bits. Torch can index these on every device, unlike some float types."""
-    return tensor.detach().view(_INTEGER_OF_SIZE[tensor.element_size()])
+    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
 
 
 def bits_of(tensor: torch.Tensor) -> NDArray[Any]:
@@ -28,13 +29,31 @@ def rounded_to(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if tensor.dtype == dtype:
         return tensor
     largest = torch.finfo(dtype).max
-    if largest < torch.finfo(tensor.dtype).max:
+    if largest < torch.finfo(tensor.dtype).max and not (tensor.is_cpu and is_within(tensor, largest)):
         tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
         tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-largest, largest))
     return tensor.to(dtype)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
+    return is_within(tensor, torch.finfo(tensor.dtype).max)
+
+
+def is_within(tensor: torch.Tensor, bound: float) -> bool:
+    """Whether no magnitude passes `bound`, and nothing is NaN."""
+    if not tensor.numel():
+        return True
     if tensor.element_size() == 1:  # torch has no reductions over fp8
         tensor = tensor.to(torch.bfloat16)
-    return tensor.numel() == 0 or all(bool(extreme.isfinite()) for extreme in tensor.aminmax())
+    if not tensor.is_cpu:
+        return all(abs(float(extreme)) <= bound for extreme in tensor.aminmax())
+    # Magnitudes are ordered as their bits are, and NumPy reduces those several times faster, on one thread.
+    bits, limit = bits_of(tensor), _bits_of_number(bound, tensor.dtype)
+    sign = 1 << 8 * bits.itemsize - 1
+    return int(bits.max()) <= limit and int(bits.view(f"u{bits.itemsize}").max()) <= sign + limit
+
+
+@cache
+def _bits_of_number(number: float, dtype: torch.dtype) -> int:
+    rounded = torch.tensor(number, dtype=dtype, device="cpu")
+    return int(as_integers(rounded)) - (float(rounded) > number)

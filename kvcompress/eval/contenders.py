@@ -1,7 +1,6 @@
 """What is compared: codecs, and ideas that have no byte format yet."""
 
 import hashlib
-import io
 import secrets
 import sys
 from collections.abc import Callable, Sequence
@@ -69,7 +68,7 @@ class Contender(NamedTuple):
         data = compress(cache, self.method)
         cost = Cost(len(data), seconds_since(started, device))
         cost.transfer_seconds, started = transfer(data), perf_counter()
-        restored = assemble(Container(io.BytesIO(data), self.name), FrameDecoder(self.profile, self.method), device)
+        restored = assemble(Container.of_bytes(data, self.name), FrameDecoder(self.profile, self.method), device)
         cost.decode_seconds = seconds_since(started, device)
         return restored, cost
 

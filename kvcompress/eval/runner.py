@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvcompress.codecs.entropy import active_kernel
+from kvcompress.codecs.kernels import active_kernel
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.connectors.transformers.batch import divergences

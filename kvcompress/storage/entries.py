@@ -1,13 +1,13 @@
 """The bytes that tiers hold. Each value names its own key, so one under another key is damaged. Needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import xxhash
 
 from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.frame_header import Frame, PackedLayout
-from kvcompress.codecs.records import Record, pack_record, split_records
+from kvcompress.codecs.records import Pieces, Record, checksum_of, pack_record, split_records
 from kvcompress.core.errors import FormatError
 from kvcompress.core.layout import ModelId
 from kvcompress.storage.tier import is_pinned
@@ -29,9 +29,9 @@ class ShapeFacts(NamedTuple):
     shape: PackedLayout
 
 
-def pack_entry(key: str, frames: Sequence[Buffer]) -> bytes:
-    seal = _seal([record for frame in frames for record in split_records(frame)])
-    return b"".join([pack_record(_ENTRY_TAG, (key, seal)), *frames])
+def pack_entry(key: str, frames: Sequence[Pieces]) -> bytes:
+    opening = pack_record(_ENTRY_TAG, (key, _seal(map(checksum_of, frames))))
+    return b"".join([opening, *(piece for frame in frames for piece in frame)])
 
 
 def open_entry(key: str, value: bytes) -> Entry:
@@ -39,7 +39,7 @@ def open_entry(key: str, value: bytes) -> Entry:
     records = split_records(value)
     (named, seal), _ = _first(next(records, None)).open(_ENTRY_TAG, tuple[str, int])
     rest = list(records)
-    if named != key or seal != _seal(rest):
+    if named != key or seal != _seal(record.checksum for record in rest):
         raise FormatError("it belongs under another key, or has lost frames")
     return Entry([Frame.open(record) for record in rest], [record.data for record in rest])
 
@@ -66,5 +66,5 @@ def _first(record: Record | None) -> Record:
     return record
 
 
-def _seal(records: Sequence[Record]) -> int:
-    return xxhash.xxh3_64_intdigest(b"".join(record.checksum for record in records))
+def _seal(checksums: Iterable[bytes]) -> int:
+    return xxhash.xxh3_64_intdigest(b"".join(checksums))

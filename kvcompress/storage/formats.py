@@ -1,7 +1,7 @@
 """The representations that a store reads and writes for one model, and how each divides a prefix into entries."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,6 +15,9 @@ from kvcompress.core.errors import FormatError, UnsupportedError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout
 from kvcompress.storage.entries import Entry, open_entry
 from kvcompress.storage.keys import Chain, entry_start, representation_tag
+
+if TYPE_CHECKING:
+    import torch
 
 # A piece's kind is one of these, or else the window of its layers.
 FULL, STATE = 0, -1
@@ -131,6 +134,11 @@ class Formats:
     @property
     def profile(self) -> Profile | None:
         return next((codec.profile for codec in self._codecs if codec and codec.profile), None)
+
+    def prepare(self, part: Layout, device: "torch.device") -> None:
+        """So that the first hit on these layers and heads is as quick as later ones."""
+        for codec in filter(None, self._codecs):
+            codec.prepare(part, device)
 
     def outline(self) -> Outline:
         return Outline(self.kinds, {found.tag: found.groups for found in self.accepted})

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from kvcompress.core.progress import log
+from kvcompress.core.threads import in_background
 from kvcompress.storage.registry import OpenedTier
 from kvcompress.storage.stats import Latency, Tally, TierStats
-from kvcompress.storage.threads import in_background
 from kvcompress.storage.tier import Tier, Write, is_pinned
 
 Result = TypeVar("Result")

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import torch
+
+from kvcompress.codecs.frames import coding_threads
 from kvcompress.core.errors import FormatError, UnsupportedError
+from kvcompress.core.threads import in_background, map_in_threads
 from kvcompress.storage.entries import Entry
 from kvcompress.storage.formats import Formats, Piece
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.keys import Chain
 from kvcompress.storage.matching import Copy, Match, Matcher, Wanted
-from kvcompress.storage.threads import in_background
 
 # A few batches, so that decoding starts early and round trips stay few; each of bounded size.
 _BATCHES, _SMALLEST_BATCH, _LARGEST_BATCH = 4, 2**20, 2**28
@@ -19,11 +22,13 @@ _BATCHES, _SMALLEST_BATCH, _LARGEST_BATCH = 4, 2**20, 2**28
 class Sink(Protocol):
     """Where the entries go."""
 
+    device: torch.device  # an accelerator, if `take` queues work on one
+
     def expect(self, match: Match) -> None:
         """Called first, and again with a match no longer than before whenever entries have failed."""
 
     def take(self, copy: Copy, entry: Entry) -> None:
-        """Raises `FormatError` if the entry does not decode."""
+        """Raises `FormatError` if the entry does not decode. On the CPU, several threads call it at once."""
 
 
 class Fetched(NamedTuple):
@@ -85,29 +90,44 @@ class Reader:
             values = coming.result() if coming else {}
 
     def _deliver(self, batch: list[Copy], values: dict[str, bytes | None], sink: Sink) -> list[Fetched]:
-        tier, sound = batch[0].tier, []
+        def take(job: tuple[Copy, str, tuple[int, ...], bytes]) -> tuple[str, int | Exception]:
+            copy, key, group, value = job
+            try:
+                sink.take(copy, entry := copy.format.open(key, value, copy.piece, group))
+            except (FormatError, UnsupportedError) as error:
+                return key, error
+            return key, sum(frame.layout.nbytes for frame in entry.frames)
+
+        tier, keys = batch[0].tier, [self._keys(copy) for copy in batch]
+        jobs = [
+            (copy, key, group, value)
+            for copy, groups in zip(batch, keys, strict=True)
+            for key, group in groups.items()
+            if (value := values[key]) is not None
+        ]
+        raw_bytes: dict[str, int] = {}
         damaged: dict[str, Exception] = {}
-        for copy in batch:
-            keys, good, raw_bytes = self._keys(copy), {}, 0
-            for key, group in keys.items():
-                if (value := values[key]) is None:
-                    continue
-                try:
-                    entry = copy.format.open(key, value, copy.piece, group)
-                    sink.take(copy, entry)
-                except FormatError as error:
-                    damaged[key] = error
-                except UnsupportedError as error:  # it may be a newer server's, so it stays
-                    tier.warn_once("newer", f"passing over the entry {key}, since {error}")
-                else:
-                    good[key] = value
-                    raw_bytes += sum(frame.layout.nbytes for frame in entry.frames)
-            if len(good) == len(keys):
-                sound.append(Fetched(copy, good, raw_bytes))
+        for key, outcome in map_in_threads(take, jobs, self._threads(batch, sink.device)):
+            if isinstance(outcome, int):
+                raw_bytes[key] = outcome
+            elif isinstance(outcome, FormatError):
+                damaged[key] = outcome
+            else:  # it may be a newer server's, so it stays
+                tier.warn_once("newer", f"passing over the entry {key}, since {outcome}")
+        sound = [
+            Fetched(copy, {key: values[key] or b"" for key in ours}, sum(raw_bytes[key] for key in ours))
+            for copy, ours in zip(batch, keys, strict=True)
+            if ours.keys() <= raw_bytes.keys()
+        ]
         tier.remove_damaged(damaged)
         if sound:
             self._on_batch(sound)
         return sound
+
+    def _threads(self, batch: list[Copy], device: torch.device) -> int:
+        row = sum(layer.row_width for layer in self._formats.shape.layers.values())
+        raw_bytes = 2 * row * sum(copy.piece.end - copy.piece.start for copy in batch)
+        return min(coding_threads(codec, device, raw_bytes) for codec in {copy.format.codec for copy in batch})
 
 
 def _batches(copies: list[Copy]) -> Iterator[list[Copy]]:

@@ -3,8 +3,9 @@
 import torch
 from msgspec.structs import replace
 
-from kvcompress.codecs.frames import decode_frame
+from kvcompress.codecs.frames import decode_frame_into
 from kvcompress.codecs.lossless import LosslessCodec
+from kvcompress.codecs.records import Pieces
 from kvcompress.core.cache import KVCache
 from kvcompress.core.layout import Layout
 from kvcompress.storage.entries import Entry
@@ -28,18 +29,19 @@ def layout_of(match: Match, shape: Layout) -> Layout:
 
 class CacheSink:
     def __init__(self, shape: Layout, device: torch.device) -> None:
-        self._shape, self._device = shape, device
+        self._shape, self.device = shape, device
         self._cache = KVCache.empty(layout_of(Match(0, 0, []), shape), device=device)
 
     def expect(self, match: Match) -> None:
-        old, self._cache = self._cache, KVCache.empty(layout_of(match, self._shape), device=self._device)
-        self._cache.write(old)
+        old, self._cache = self._cache, KVCache.empty(layout_of(match, self._shape), device=self.device)
+        if old.tokens:
+            self._cache.write(old)
 
     def take(self, copy: Copy, entry: Entry) -> None:
         codec = LosslessCodec() if copy.piece.kind == STATE else copy.format.codec
         for frame in entry.frames:
             if frame.layout.start < self._cache.tokens or copy.piece.kind == STATE:
-                self._cache.write(decode_frame(frame, codec, self._device, self._shape))
+                decode_frame_into(frame, codec, self._cache)
 
     def result(self, match: Match, token_ids: torch.Tensor) -> KVCache:
         return KVCache.of(layout_of(match, self._shape), self._cache.layers, token_ids[: match.tokens].clone())
@@ -47,6 +49,8 @@ class CacheSink:
 
 class FrameSink:
     """Keeps the frames as they are stored."""
+
+    device = torch.device("cpu")
 
     def __init__(self) -> None:
         self._entries: dict[tuple[Piece, object], dict[int, Entry]] = {}
@@ -58,6 +62,7 @@ class FrameSink:
         first_layer = min(entry.frames[0].layout.layers)
         self._entries.setdefault((copy.piece, copy.format), {})[first_layer] = entry
 
-    def frames(self, match: Match) -> list[bytes]:
-        entries = (entry for copy in match.copies for entry in self._entries[copy.piece, copy.format].values())
-        return [bytes(frame) for entry in entries for frame in entry.packed_frames]
+    def frames(self, match: Match) -> list[Pieces]:
+        by_layer = (self._entries[copy.piece, copy.format] for copy in match.copies)
+        entries = (found[layer] for found in by_layer for layer in sorted(found))
+        return [[frame] for entry in entries for frame in entry.packed_frames]

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -16,6 +16,7 @@ from kvcompress.core.files import PathLike
 from kvcompress.core.layout import Layout
 from kvcompress.core.progress import log
 from kvcompress.core.quantities import parse_duration, parse_size
+from kvcompress.core.streams import mark_stream, side_stream
 from kvcompress.storage import pinned
 from kvcompress.storage.catalogue import Catalogue
 from kvcompress.storage.formats import Formats
@@ -143,7 +144,7 @@ class Store:
         0 needs the `token_ids` from 0 on. Give only the newly computed part of a cache whose beginning was lossy.
         With the queue full, this waits; without `block`, it drops the rest and returns False. Without `shared`,
         only tiers inside this process are written: another rank is writing the rest. Without `copy`, the cache must
-        be on the CPU and never change again.
+        never change again.
         """
         namespace = namespace or Namespace.of(cache.layout)
         namespace.require_whole(cache.layout)
@@ -154,6 +155,9 @@ class Store:
             for number, tier in enumerate(self._tiers)
             if (codec := formats.codec_of(number)) and (shared or not tier.persistent)
         ]
+
+        # A codec with a profile multiplies where the cache is, and sends only integers to the host.
+        device = cache.device if all(codec.profile for _, codec, _ in writers) else torch.device("cpu")
 
         def write(values: KVCache) -> None:
             for tier, codec, writer in writers:
@@ -167,9 +171,14 @@ class Store:
                 except InputError as error:  # another tier's codec may still take it
                     self.note_failed_write(error)
 
+        def write_after(copied: Any, values: KVCache) -> None:
+            with side_stream(values.device, copied):
+                write(values)
+
         def job(part: Layout) -> Job:
+            values = cache.read(part).copy(device) if copy else cache.read(part)
             first_end = min(entry_start(part.start + 1) + ENTRY_TOKENS, part.end)
-            return Job(partial(write, cache.read(part).copy() if copy else cache.read(part)), chain, first_end)
+            return Job(partial(write_after, mark_stream(values.device), values), chain, first_end)
 
         for part in slices(cache.layout, self._queue.limit // _JOBS_PER_QUEUE) if writers else ():
             if not self._queue_write(part.nbytes + 4 * chain.tokens, partial(job, part), block):

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kvcompress.core.threads import in_background
 from kvcompress.storage.keys import Chain
-from kvcompress.storage.threads import in_background
 
 
 class Job(NamedTuple):

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from kvcompress.codecs.base import Codec
 from kvcompress.codecs.entropy import Buffer
-from kvcompress.codecs.frames import encode_frame
+from kvcompress.codecs.frames import coding_threads, encode_frame
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import FormatError, InputError, UnsupportedError
+from kvcompress.core.threads import map_in_threads
 from kvcompress.storage.entries import pack_entry
 from kvcompress.storage.formats import FULL, STATE, Format, Formats, Piece
 from kvcompress.storage.guard import GuardedTier
@@ -21,6 +22,16 @@ class Packed(NamedTuple):
 
     values: dict[str, bytes]
     raw_bytes: int
+
+
+class _Draft(NamedTuple):
+    """An entry to make: the frames of a shorter one, if there is one, and a new frame from `start` on."""
+
+    piece: Piece
+    group: tuple[int, ...]
+    format: Format
+    old: Sequence[Buffer]
+    start: int
 
 
 def prefix_pieces(formats: Formats, end: int) -> list[Piece]:
@@ -61,17 +72,18 @@ class Writer:
         if not self._tier.writable:
             return
         present = {copy.piece for copy in held if copy.format in self._sufficient}
-        new, unusable = {}, False
+        drafts: list[_Draft] = []
+        unusable = False
         for kind, first in self._first_positions(block).items():
             for piece in pieces_between(kind, first, layout.end):
                 if piece in present and kind not in self._after_gap:
                     continue
-                if packed := self._pack(piece, block, first):
-                    new[piece] = packed
+                if planned := self._plan(piece, first):
+                    drafts += planned
                     self._after_gap.add(kind)
                 elif first > layout.start:
                     unusable |= piece.end > first_needed(kind, self._chain.tokens)
-        commit(self._tier, self._chain, held, new)
+        commit(self._tier, self._chain, held, self._pack(drafts, block))
         if unusable:
             raise InputError(
                 f"a sliding-window layer must hold its tokens from the last multiple of {ENTRY_TOKENS} before its "
@@ -89,19 +101,28 @@ class Writer:
                 firsts[STATE] = 0
         return firsts
 
-    def _pack(self, piece: Piece, block: KVCache, first: int) -> Packed | None:
-        """None if the piece begins before `first`, and no short entry supplies the tokens up to there."""
+    def _plan(self, piece: Piece, first: int) -> list[_Draft]:
+        """None at all if the piece begins before `first`, and no short entry supplies the tokens up to there."""
         base = None if piece.kind in self._after_gap else self._longest_base(piece, first)
         if base is None and first > piece.start:
-            return None
+            return []
         chosen, start, old = base or (self._own, piece.start, {})
-        values, raw_bytes = {}, 0
-        for group in chosen.groups[piece.kind]:
-            part = chosen.layout(piece, group, start, piece.end, lossy=self._lossy)
+        return [_Draft(piece, group, chosen, old.get(group, ()), start) for group in chosen.groups[piece.kind]]
+
+    def _pack(self, drafts: list[_Draft], block: KVCache) -> dict[Piece, Packed]:
+        def pack(draft: _Draft) -> tuple[str, bytes]:
+            piece, group, chosen, old, start = draft
+            part = block.read(chosen.layout(piece, group, start, piece.end, lossy=self._lossy))
             key = chosen.key(self._chain, piece, group)
-            values[key] = pack_entry(key, [*old.get(group, ()), encode_frame(block.read(part), chosen.codec)])
+            return key, pack_entry(key, [*([frame] for frame in old), encode_frame(part, chosen.codec)])
+
+        new: dict[Piece, Packed] = {}
+        entries = map_in_threads(pack, drafts, coding_threads(self._own.codec, block.device, block.nbytes))
+        for (piece, group, chosen, *_), (key, value) in zip(drafts, entries, strict=True):
+            values, raw_bytes = new.get(piece) or Packed({}, 0)
             raw_bytes += chosen.layout(piece, group, piece.start, piece.end).nbytes
-        return Packed(values, raw_bytes)
+            new[piece] = Packed(values | {key: value}, raw_bytes)
+        return new
 
     def _longest_base(
         self, piece: Piece, first: int

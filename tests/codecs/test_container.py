@@ -76,7 +76,7 @@ def test_a_frame_from_another_file_is_refused():
 def test_a_sealed_file_with_a_gap_is_refused():
     cache = correlated_cache(600)
     with pytest.raises(kvc.FormatError, match="frames are missing"):
-        kvc.decompress(container_of(cache, records(kvc.compress(cache))[1:3]))
+        kvc.decompress(container_of(cache, [[frame] for frame in records(kvc.compress(cache))[1:3]]))
 
 
 @pytest.mark.parametrize("number", [0, 1])

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvcompress import FormatError, UsageError
-from kvcompress.codecs.entropy import KERNELS, EntropyCoder, Runs, frequencies_from, zigzag
+from kvcompress.codecs.entropy import EntropyCoder, Runs, frequencies_from, zigzag
+from kvcompress.codecs.kernels import KERNELS
 
 INT32 = np.iinfo(np.int32)
 seeds = st.integers(0, 2**32 - 1)

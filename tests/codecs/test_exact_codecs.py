@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support.caches import DTYPES, assert_identical, odd_cache, random_bits, random_floats
 
 import kvcompress as kvc
-from kvcompress.codecs.entropy import KERNELS
+from kvcompress.codecs.kernels import KERNELS
 
 EXACT = ["none", "lossless"]
 

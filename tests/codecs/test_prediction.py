@@ -6,8 +6,9 @@ import torch
 from support.caches import MODEL, correlated_cache, noise_profile, random_floats, rms_error
 
 import kvcompress as kvc
+from kvcompress.codecs._native import WEIGHT_UNIT
 from kvcompress.codecs.transform.fitting import HeldBack, fit_profile
-from kvcompress.codecs.transform.prediction import WEIGHT_UNIT, Links, find_links
+from kvcompress.codecs.transform.prediction import Links, find_links
 from kvcompress.codecs.transform.profile_info import Calibration
 from kvcompress.codecs.transform.statistics import Statistics
 
@@ -35,7 +36,7 @@ def test_links_find_a_mixture_and_stay_within_their_span_and_bound():
     values[100] = 0.5 * values[3] - 0.25 * values[70]
     values[200] = 3 * values[9]
     values[300] = values[250]
-    links = find_links(values, torch.full((128,), 20.0))
+    links = find_links(values.numpy(), np.full(128, 20, np.float32))
     assert (links.sources[100, :2].tolist(), links.weights[100].tolist()) == ([3, 70], [4, -2, 0])
     assert links.sources[200, 0] == 9 and np.abs(links.weights).sum(1).max() == WEIGHT_UNIT
     assert not links.weights[300].any() or links.sources[300].min() >= 256

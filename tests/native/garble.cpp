@@ -12,7 +12,10 @@ using namespace kvc;
 namespace {
 
 std::mt19937 random_bits(1);
+const Kernel& scalar = kernel_named("scalar");
 size_t below(size_t bound) { return random_bits() % bound; }
+
+const Kernel& any_kernel() { return *available_kernels()[below(available_kernels().size())]; }
 
 void require(bool holds, const char* what) {
   if (holds) return;
@@ -53,11 +56,11 @@ void try_integers() {
   const size_t rarity = 1 + below(200);
   for (int32_t& value : values) value = below(rarity) ? 0 : int32_t(random_bits()) >> below(32);
 
-  const Bytes stream = encode_integers(values.data(), runs, kScalarKernel), damaged = garbled(stream);
+  const Bytes stream = encode_integers(values.data(), runs, scalar), damaged = garbled(stream);
   for (const Kernel* kernel : available_kernels()) {
     require(encode_integers(values.data(), runs, *kernel) == stream, "kernels write the same bytes");
     require(decoded(stream, runs, *kernel) == values, "integers come back");
-    require(decoded(damaged, runs, *kernel) == decoded(damaged, runs, kScalarKernel), "kernels treat damage alike");
+    require(decoded(damaged, runs, *kernel) == decoded(damaged, runs, scalar), "kernels treat damage alike");
   }
 }
 
@@ -71,14 +74,14 @@ void try_floats() {
   std::vector<uint32_t> counts(kFloatClasses * kMaxSymbols);
 
   Floats floats{original.data(), heads, tokens, width, ptrdiff_t(tokens * width), bytes_each, mantissa_bits};
-  const Bytes rest = split_floats(floats, symbols.data(), pivots.data(), modes.data(), counts.data());
+  const Bytes rest = split_floats(any_kernel(), floats, symbols.data(), pivots.data(), modes.data(), counts.data());
   floats.data = copy.data();
-  join_floats(symbols.data(), pivots.data(), modes.data(), Bytes(rest.begin(), rest.end()), floats);
+  join_floats(any_kernel(), symbols.data(), pivots.data(), modes.data(), Bytes(rest.begin(), rest.end()), floats);
   require(copy == original, "floats come back");
 
   symbols[below(count)] = uint8_t(below(256));
   try {
-    join_floats(symbols.data(), pivots.data(), modes.data(), garbled(rest), floats);
+    join_floats(any_kernel(), symbols.data(), pivots.data(), modes.data(), garbled(rest), floats);
   } catch (const DamagedStream&) {
   }
 }

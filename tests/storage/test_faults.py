@@ -35,7 +35,7 @@ DAMAGE = {
     "truncated": lambda key, value, other: value[:-1],
     "cut after its header": lambda key, value, other: value[: value.index(b"KVCF")],
     "another key's": lambda key, value, other: other,
-    "another position's": lambda key, value, other: pack_entry(key, [other[other.index(b"KVCF") :]]),
+    "another position's": lambda key, value, other: pack_entry(key, [[other[other.index(b"KVCF") :]]]),
     "undecodable": lambda key, value, other: undecodable(key, value),
 }
 
@@ -97,7 +97,7 @@ def test_what_a_newer_writer_left_is_a_miss_and_stays(novelty, url_of):
         (frame,), (packed,) = open_entry(key, value)
         if novelty == "version":
             body = b"\x02\x00" + bytes(packed[14:])
-            packed = b"KVCF" + xxhash.xxh3_64_intdigest(body).to_bytes(8, "little") + body
+            packed = [b"KVCF" + xxhash.xxh3_64_intdigest(body).to_bytes(8, "little") + body]
         else:
             representation = Representation("wavelet") if novelty == "codec" else Representation("lossless", None, True)
             packed = pack_frame(representation, frame.layout, frame.payload)

@@ -259,7 +259,7 @@ def test_writes_wait_in_a_bounded_queue_and_keep_their_own_copy(monkeypatch):
 
 
 def test_fetching_overlaps_decoding(monkeypatch):
-    fetches, get, decode = threading.Semaphore(0), MemoryTier.get, LosslessCodec.decode
+    fetches, get, decode = threading.Semaphore(0), MemoryTier.get, LosslessCodec.decode_into
     overlapped = []
 
     def decode_once_the_next_batch_is_asked_for(self, *arguments):
@@ -271,7 +271,7 @@ def test_fetching_overlaps_decoding(monkeypatch):
         stored(store, cache_for(tokens(20_000)))
         monkeypatch.setattr(MemoryTier, "sizes", lambda self, keys: [v and len(v) for v in get(self, keys)])
         monkeypatch.setattr(MemoryTier, "get", lambda self, keys: fetches.release() or get(self, keys))
-        monkeypatch.setattr(LosslessCodec, "decode", decode_once_the_next_batch_is_asked_for)
+        monkeypatch.setattr(LosslessCodec, "decode_into", decode_once_the_next_batch_is_asked_for)
         assert store.get(NAMESPACE, tokens(20_000)).tokens == 20_000
     assert overlapped == [True]
 

@@ -96,6 +96,17 @@ def raw(stream, parts):
         yield np.frombuffer(stream.read(size * int(np.prod(shape))), f"<u{size}").reshape(shape)
 
 
+def plane(stream, count, k):
+    if k == 8:
+        return np.array(list(stream.read(count)))
+    stripe = -(-count // 64) * 8
+    data, values = stream.read(k * stripe), np.zeros((8, stripe), int)
+    for i in range(stripe):
+        bits = bits_of(data[i::stripe])
+        values[:, i] = [number(bits, k) for _ in range(8)]
+    return values.ravel()[:count]
+
+
 def lossless(stream, parts):
     sections = [io.BytesIO(section(stream)) for _ in parts]
     shapes = [s if len(s) == 3 else (1, int(np.prod(s[:-1])), s[-1] if s else 1) for _, _, s in parts]
@@ -112,9 +123,7 @@ def lossless(stream, parts):
         mantissas, zeros = np.zeros((heads, tokens * width), int), rest.read(1)[0]
         for head in range(heads):
             for lowest in range(zeros, mantissa_bits, 8):
-                k = min(8, mantissa_bits - lowest)
-                bits = bits_of(rest.read(tokens * width if k == 8 else k * -(-tokens * width // 8)))
-                mantissas[head] += [number(bits, k) << lowest for _ in range(tokens * width)]
+                mantissas[head] += plane(rest, tokens * width, min(8, mantissa_bits - lowest)) << lowest
         exponents = pivot.reshape(heads, 1, width) - s // 2
         exponents[s >= 30] = list(rest.read())
         signs = (s ^ mode.reshape(heads, 1, width)) % 2

@@ -8,12 +8,16 @@ from typing import Annotated
 import torch
 from msgspec import Meta
 
-from kvcompress.codecs.base import Codec, Settings
+from kvcompress.codecs.base import Codec, DirectCodec, Settings
+from kvcompress.codecs.entropy import Buffer
+from kvcompress.codecs.kernels import multiplies_natively
 from kvcompress.codecs.lossless import LosslessCodec
 from kvcompress.codecs.payload import PayloadReader
+from kvcompress.codecs.transform.analysis import analyse
 from kvcompress.codecs.transform.profile import Profile
-from kvcompress.codecs.transform.quantiser import Quantised, analyse, reconstruct, runs_of
+from kvcompress.codecs.transform.quantiser import Quantised, quantise, runs_of
 from kvcompress.codecs.transform.side import Side
+from kvcompress.codecs.transform.synthesis import prepare, synthesise
 from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, index_of, size_of
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import FormatError, ProfileError
@@ -44,7 +48,7 @@ class TransformSettings(Settings, frozen=True):
             raise ValueError("give only one of a preset, a step and a ratio")
 
 
-class TransformCodec(Codec):
+class TransformCodec(DirectCodec):
     """`step` is a log-scale index. With a ratio it is None until `fitted`, and the profile's curve stands in."""
 
     name = "transform"
@@ -81,30 +85,32 @@ class TransformCodec(Codec):
     def layer_groups(self, layout: Layout) -> list[tuple[int, ...]]:
         return [self.profile.groups[number] for number in self.profile.groups_in(layout)]
 
-    def encode(self, block: KVCache) -> bytes:
+    def prepare(self, part: Layout, device: torch.device) -> None:
+        prepare(self.profile, part, device)
+
+    def runs_natively(self, device: torch.device) -> bool:
+        return multiplies_natively(device)
+
+    def encode_pieces(self, block: KVCache) -> list[Buffer]:
         group, step = self._group_of(block.layout), self._step_for(next(block.parts()).element_size())
-        quantised = analyse(block, self.profile, group).quantise(step)
+        quantised = quantise(analyse(block, self.profile, group), step)
         if quantised is None:  # nothing is ever clipped
-            return bytes([_EXACT]) + LosslessCodec().encode(block)
-        stream = self.profile.coder.encode(
-            quantised.values, runs_of(step, quantised.side, block.layout, self.profile, group)
-        )
-        return struct.pack("<Bh", _TRANSFORMED, step) + quantised.side.pack() + stream
+            return [bytes([_EXACT]), *LosslessCodec().encode_pieces(block)]
+        runs = runs_of(step, quantised.side, block.layout, self.profile, group)
+        stream = self.profile.coder.encode(quantised.values, runs)
+        return [struct.pack("<Bh", _TRANSFORMED, step), quantised.side.pack(), stream]
 
-    def decode(self, payload: memoryview, layout: Layout, device: torch.device) -> KVCache:
-        return self.decode_part(payload, layout, layout, device)
-
-    def decode_part(self, payload: memoryview, layout: Layout, part: Layout, device: torch.device) -> KVCache:
+    def decode_into(self, payload: memoryview, layout: Layout, target: KVCache) -> None:
         group, reader = self._group_of(layout), PayloadReader(payload)
         kind = reader.number("u1")
         if kind == _EXACT:
-            return LosslessCodec().decode_part(reader.rest(), layout, part, device)
+            return LosslessCodec().decode_into(reader.rest(), layout, target)
         step = reader.number("<i2")
         if kind != _TRANSFORMED or step not in _STEPS or (self.settings.ratio is None and step != self.step):
             raise FormatError("its payload does not match its codec")
         side = Side.read(reader, layout)
         values = self.profile.coder.decode(reader.rest(), runs_of(step, side, layout, self.profile, group))
-        return reconstruct(Quantised(step, side, values), layout, part, self.profile, group, device)
+        synthesise(Quantised(step, side, values), layout, self.profile, group, target)
 
     def _step_for(self, item_size: int) -> int:
         if self.step is not None:

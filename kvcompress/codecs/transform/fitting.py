@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from kvcompress.codecs.frame_header import Frame, PackedLayout
 from kvcompress.codecs.frames import decode_frame, encode_frame, plan_frames
 from kvcompress.codecs.records import Record
+from kvcompress.codecs.transform.analysis import analyse
 from kvcompress.codecs.transform.codec import TransformCodec, TransformSettings
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_info import VERSION, Calibration, CurvePoint, ProfileInfo
-from kvcompress.codecs.transform.quantiser import analyse, runs_of
+from kvcompress.codecs.transform.quantiser import quantise, runs_of
 from kvcompress.codecs.transform.statistics import Statistics
 from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, RAW_BITS, count_symbols, fit_frequencies, size_of
 from kvcompress.core.cache import KVCache
@@ -68,10 +69,10 @@ def fit_profile(
 
 
 def _one_bit_step(profile: Profile) -> int:
-    spreads = torch.cat([profile.spreads(number) for number in range(len(profile.groups))]).double()
+    spreads = np.concatenate([profile.spreads(number) for number in range(len(profile.groups))], dtype=np.float64)
 
     def bits(step: int) -> float:
-        return float((1 + 12 * (2 * (spreads - step) / INDICES_PER_OCTAVE).exp2()).log2().mean() / 2)
+        return float(np.log2(1 + 12 * np.exp2(2 * (spreads - step) / INDICES_PER_OCTAVE)).mean() / 2)
 
     return min(range(int(spreads.min()), int(spreads.max()) + 1), key=lambda step: abs(bits(step) - 1))
 
@@ -83,7 +84,7 @@ def _blocks(caches: Sequence[KVCache], codec: TransformCodec, device: torch.devi
         for number, (cache, parts) in enumerate(zip(caches, plans, strict=True)):
             ours = (part for part in parts if part.tokens and group[0] in part.layers)
             yield from ((number, cache.read(part).to_device(device)) for part in ours)
-        codec.profile.forget_matrices()
+        codec.profile.matrices.forget()
 
 
 @torch.no_grad()
@@ -94,7 +95,7 @@ def _count_symbols(
         (group,) = profile.groups_in(block.layout)
         analysed = analyse(block, profile, group)
         for step in steps:
-            if quantised := analysed.quantise(step):
+            if quantised := quantise(analysed, step):
                 yield count_symbols(quantised.values, runs_of(step, quantised.side, block.layout, profile, group))
 
 
@@ -103,7 +104,7 @@ def _measure(profile: Profile, step: int, held_back: Sequence[HeldBack], device:
     restored = {number: case.cache.copy() for number, case in enumerate(held_back) if case.divergences}
     values = stored = 0
     for number, block in _blocks(caches, codec, device):
-        data = encode_frame(block, codec)
+        data = b"".join(encode_frame(block, codec))
         values, stored = values + sum(tensor.numel() for tensor in block.parts()), stored + len(data)
         if number in restored:
             restored[number].write(decode_frame(Frame.open(Record(memoryview(data))), codec, device))

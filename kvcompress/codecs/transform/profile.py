@@ -2,18 +2,20 @@
 
 import hashlib
 import tempfile
-import threading
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import msgspec
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors.torch import save
 
 from kvcompress.codecs.entropy import MAX_SYMBOLS, TOTAL_FREQUENCY, Buffer, EntropyCoder
+from kvcompress.codecs.transform.matrices import Matrices
 from kvcompress.codecs.transform.profile_file import FileTensors
 from kvcompress.codecs.transform.profile_info import (
     CREATED_KEY,
@@ -33,13 +35,6 @@ from kvcompress.core.tensors import bytes_of, is_finite
 _LARGEST_IN_MEMORY = 2**28
 
 
-class Matrix(NamedTuple):
-    """A group's fused transform, one way: `mean` is `[width]`, and `weights` is `[components, width]`."""
-
-    mean: torch.Tensor
-    weights: torch.Tensor
-
-
 class Profile:
     """Named by a hash of its contents. docs/format.md lists its tensors."""
 
@@ -53,8 +48,7 @@ class Profile:
             index: {name: self.info.ropes[number] for name, number in named.items()}
             for index, named in self.info.rotated.items()
         }
-        self._fused: dict[tuple[int, torch.device, tuple[range, ...] | None], Matrix] = {}
-        self._fusing = threading.Lock()
+        self.matrices = Matrices(self.groups, tensors)
 
     @classmethod
     def create(cls, info: ProfileInfo, tensors: Mapping[str, torch.Tensor]) -> Self:
@@ -103,52 +97,20 @@ class Profile:
     def coder(self) -> EntropyCoder:
         return EntropyCoder(self.tensors["tables.frequencies"].numpy(), self.tensors["tables.raw_bits"].numpy())
 
-    def spreads(self, group: int) -> torch.Tensor:
+    def spreads(self, group: int) -> NDArray[np.int16]:
         """`[components]` log-scale indices of the coefficients' standard deviations, largest first."""
-        return self.tensors[f"groups.{group}.spreads"]
+        return self.tensors[f"groups.{group}.spreads"].numpy()
 
-    def importance(self, group: int) -> torch.Tensor:
+    def importance(self, group: int) -> NDArray[np.float32]:
         """`[components]`: times a token's coefficients, the logarithm of how much its errors matter."""
-        return self.tensors[f"groups.{group}.importance"]
-
-    def analysis(self, group: int, device: torch.device) -> Matrix:
-        """Coefficients are `weights @ (row - mean)`."""
-        return self._matrix(group, device, None)
-
-    def synthesis(self, group: int, device: torch.device, columns: tuple[range, ...]) -> Matrix:
-        """Some columns of a row, a range for each layer, are `coefficients @ weights + mean`."""
-        return self._matrix(group, device, columns)
-
-    def forget_matrices(self) -> None:
-        """Frees the fused matrices, which are made again when they are needed."""
-        with self._fusing:
-            self._fused.clear()
+        return self.tensors[f"groups.{group}.importance"].numpy()
 
     def decoding_bytes(self, part: Layout) -> int:
-        """The size of the matrices that stay on the device that decodes these layers and heads."""
+        """The size of the matrices that stay on a GPU that decodes these layers and heads."""
         columns = (
             sum(part.layers[index].row_width for index in group if index in part.layers) for group in self.groups
         )
         return sum(4 * count * len(self.spreads(number)) for number, count in enumerate(columns))
-
-    def _matrix(self, group: int, device: torch.device, columns: tuple[range, ...] | None) -> Matrix:
-        with self._fusing:
-            if (group, device, columns) not in self._fused:
-                means, weights, at, whole = [], [], 0, self.tensors[f"groups.{group}.basis"]
-                for number, index in enumerate(self.groups[group]):
-                    mean, axes, scales = (
-                        self.tensors[f"layers.{index}.{name}"].to(device, torch.float32)
-                        for name in ("mean", "axes", "scales")
-                    )
-                    basis = whole[:, at : at + len(mean)].to(device, torch.float32)
-                    ours = (
-                        slice(None) if columns is None else slice(columns[number].start - at, columns[number].stop - at)
-                    )
-                    weights.append((basis * scales if columns is None else basis / scales) @ axes[:, ours])
-                    means.append(mean[ours])
-                    at += len(mean)
-                self._fused[group, device, columns] = Matrix(torch.cat(means), torch.cat(weights, 1))
-            return self._fused[group, device, columns]
 
     def groups_in(self, layout: Layout) -> list[int]:
         """The numbers of the groups that make up a cache. Raises unless this profile can code all of it."""

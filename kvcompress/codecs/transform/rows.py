@@ -3,15 +3,21 @@
 A row runs through the layers, within a layer through its heads, and within a head through its tensors by name.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from kvcompress.core.cache import KVCache, layer_like
-from kvcompress.core.dtypes import torch_dtype
+from kvcompress.codecs import _native
+from kvcompress.codecs.kernels import active_kernel, casts_natively
+from kvcompress.core.cache import KVCache
 from kvcompress.core.layout import Layout, Rope
-from kvcompress.core.rope import rotate, unrotate
-from kvcompress.core.tensors import rounded_to
+from kvcompress.core.rope import host_turns, rotate, unrotate
+from kvcompress.core.tensors import bits_of, rounded_to
+
+Rows = TypeVar("Rows", torch.Tensor, NDArray[np.float32])
 
 # By layer and tensor name. A tensor that is not listed is not rotated.
 Ropes = Mapping[int, Mapping[str, Rope]]
@@ -26,25 +32,35 @@ def sink_count(layout: Layout) -> int:
 
 def rows_of(block: KVCache, ropes: Ropes) -> torch.Tensor:
     """Float32 `[tokens, width]`, on the device of the first layer. All layers must hold the same tokens."""
-    layout = block.layout
-    width = sum(layer.row_width for layer in layout.layers.values())
-    rows = torch.empty(layout.tokens, width, dtype=torch.float32, device=next(block.parts()).device)
-    for index, name, view in _views(rows, layout):
-        values = block.layers[index].tensors[name].to(rows.device, torch.float32)
-        rope = ropes.get(index, {}).get(name)
-        view.copy_(unrotate(values, rope, layout.start) if rope else values)
+    rows = torch.empty(block.tokens, _width_of(block.layout), dtype=torch.float32, device=block.device)
+    for tensor, view, rope in _vectors(rows, block, ropes):
+        values = tensor.to(rows.device, torch.float32)
+        view.copy_(unrotate(values, rope, block.layout.start) if rope else values)
     return rows
 
 
-def cache_of(rows: torch.Tensor, layout: Layout, ropes: Ropes) -> KVCache:
-    """The inverse of `rows_of`, rounded to the layout's dtypes."""
-    tensors: dict[int, dict[str, torch.Tensor]] = {index: {} for index in layout.layers}
-    dtypes = {(index, t.name): t.dtype for index, layer in layout.layers.items() for t in layer.tensors}
-    for index, name, view in _views(rows, layout):
-        rope = ropes.get(index, {}).get(name)
-        values = rotate(view, rope, layout.start) if rope else view
-        tensors[index][name] = rounded_to(values, torch_dtype(dtypes[index, name]))
-    return KVCache.of(layout, {index: layer_like(layout.layers[index], named) for index, named in tensors.items()})
+def write_rows(rows: torch.Tensor, target: KVCache, ropes: Ropes) -> None:
+    """The inverse of `rows_of`, rounded to the target's dtypes."""
+    for tensor, view, rope in _vectors(rows, target, ropes):
+        tensor.copy_(rounded_to(rotate(view, rope, target.layout.start) if rope else view, tensor.dtype))
+
+
+def host_rows_of(block: KVCache, ropes: Ropes) -> NDArray[np.float32]:
+    """`rows_of` in one native pass."""
+    if not _is_native(block):
+        return rows_of(block, ropes).numpy()
+    rows = np.empty((block.tokens, _width_of(block.layout)), np.float32)
+    for tensor, view, rope in _vectors(rows, block, ropes):
+        _move(bits_of(tensor), view, rope, block.layout.start, backwards=True)
+    return rows
+
+
+def write_host_rows(rows: NDArray[np.float32], target: KVCache, ropes: Ropes) -> None:
+    """`write_rows` in one native pass."""
+    if not _is_native(target):
+        return write_rows(torch.from_numpy(rows), target, ropes)
+    for tensor, view, rope in _vectors(rows, target, ropes):
+        _move(view, bits_of(tensor), rope, target.layout.start, backwards=False)
 
 
 def columns_of(part: Layout, layout: Layout) -> tuple[range, ...]:
@@ -65,12 +81,27 @@ def vector_widths(layout: Layout) -> list[int]:
     return [t.width for layer in layout.layers.values() for _ in range(layer.heads) for t in layer.tensors]
 
 
-def _views(rows: torch.Tensor, layout: Layout) -> list[tuple[int, str, torch.Tensor]]:
-    """Each layer's tensors as `[heads, tokens, width]` views of `rows`."""
-    views = []
-    by_layer = rows.split([layer.row_width for layer in layout.layers.values()], 1)
-    for (index, layer), columns in zip(layout.layers.items(), by_layer, strict=True):
-        by_head = columns.unflatten(1, (layer.heads, layer.row_width // layer.heads)).transpose(0, 1)
-        parts = by_head.split([tensor.width for tensor in layer.tensors], 2)
-        views += [(index, tensor.name, part) for tensor, part in zip(layer.tensors, parts, strict=True)]
-    return views
+def _width_of(layout: Layout) -> int:
+    return sum(layer.row_width for layer in layout.layers.values())
+
+
+def _is_native(block: KVCache) -> bool:
+    return all(tensor.is_cpu and tensor.stride(2) == 1 and casts_natively(tensor.dtype) for tensor in block.parts())
+
+
+def _move(source: NDArray[Any], target: NDArray[Any], rope: Rope | None, start: int, backwards: bool) -> None:
+    if rope is None:
+        return _native.copy_values(active_kernel(), source, target)
+    cos, sin = host_turns(rope.frequencies, start, source.shape[1])
+    _native.rotate_values(active_kernel(), source, target, cos, sin, rope.offset, rope.interleaved, backwards)
+
+
+def _vectors(rows: Rows, block: KVCache, ropes: Ropes) -> Iterator[tuple[torch.Tensor, Rows, Rope | None]]:
+    """Each of the block's tensors, its place in `rows` as a `[heads, tokens, width]` view, and its rotation."""
+    at = 0
+    for index, layer in block.layout.layers.items():
+        columns, first = rows[:, at : (at := at + layer.row_width)], 0
+        by_head = columns.reshape(len(rows), layer.heads, layer.row_width // layer.heads).swapaxes(0, 1)
+        for tensor in layer.tensors:
+            view = by_head[:, :, first : (first := first + tensor.width)]
+            yield block.layers[index].tensors[tensor.name], view, ropes.get(index, {}).get(tensor.name)

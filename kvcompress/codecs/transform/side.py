@@ -3,11 +3,13 @@
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from kvcompress.codecs._native import LOWEST_WEIGHT
 from kvcompress.codecs.payload import PayloadReader
-from kvcompress.codecs.transform.prediction import LOWEST_WEIGHT, Links
+from kvcompress.codecs.transform.prediction import Links
 from kvcompress.codecs.transform.rows import sink_count, vector_widths
+from kvcompress.codecs.transform.tables import sizes_of
 from kvcompress.core.errors import FormatError
 from kvcompress.core.layout import Layout
 
@@ -21,6 +23,19 @@ _FIRST_BANDS, _BAND = (0, 8, 16, 32, 64), 128
 def band_starts(width: int) -> NDArray[np.int64]:
     """Each band of components gets its own shift of the profile's spreads, so unusual text finds fitting tables."""
     return np.array([start for start in (*_FIRST_BANDS, *range(_BAND, width, _BAND)) if start < width])
+
+
+def nearest_class(choices: NDArray[np.int64], wanted: ArrayLike) -> NDArray[np.uint8]:
+    return np.asarray(np.searchsorted((choices[1:] + choices[:-1]) / 2, np.nan_to_num(wanted)), np.uint8)
+
+
+def token_steps(step: int, step_classes: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return sizes_of(step + STEP_OFFSETS)[step_classes]
+
+
+def by_class(classes: NDArray[np.uint8]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The number of tokens in each shift class, and the tokens, class after class."""
+    return np.bincount(classes, minlength=len(TOKEN_SHIFTS)), np.argsort(classes, kind="stable")
 
 
 class Side(NamedTuple):

@@ -30,6 +30,10 @@ def size_of(index: int) -> float:
     return float(2 ** (index / INDICES_PER_OCTAVE))
 
 
+def sizes_of(indices: ArrayLike) -> NDArray[np.float32]:
+    return np.asarray(np.exp2(np.asarray(indices, np.float32) / INDICES_PER_OCTAVE), np.float32)
+
+
 def tables_for(spreads: ArrayLike) -> NDArray[np.int64]:
     """`spreads` are indices relative to the step's."""
     return ((np.asarray(spreads, np.int64) - _NARROWEST) // _INDICES_PER_TABLE).clip(0, TABLES - 1)

@@ -1,8 +1,6 @@
 """Lookup, load and save, between a store and an engine's blocks."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +17,7 @@ from kvcompress.core.errors import InputError, ProfileError
 from kvcompress.core.layout import Layout, is_narrower, overlap
 from kvcompress.core.quantities import parse_size
 from kvcompress.core.shards import missing_parts
+from kvcompress.core.streams import mark_stream, side_stream
 from kvcompress.storage.entries import Entry
 from kvcompress.storage.keys import Namespace
 from kvcompress.storage.matching import Copy, Match, Wanted
@@ -45,6 +44,7 @@ class PagedStore:
     `dtype` is that of the stored values, by default the blocks' own. `variant` keeps caches apart that the model's
     identity does not. Set `whole_windows` if the engine keeps blocks for positions that have left a sliding window.
     A profile's matrices go to the device only if they fit in `device_memory`; otherwise the host decodes.
+    A single rank encodes there too if those and the store's queue fit twice.
     """
 
     def __init__(
@@ -78,8 +78,12 @@ class PagedStore:
         self.outline, self.profile = formats.outline(), formats.profile
         if len(ids := set(self._peers.share(self.profile.id if self.profile else "", str))) > 1:
             raise ProfileError(f"the ranks found different profiles ({', '.join(sorted(ids))}); name one")
-        fits = self.profile is None or self.profile.decoding_bytes(self.part) <= parse_size(device_memory)
-        self.decodes_on = cache.device if fits else _CPU
+        matrices, room = self.profile.decoding_bytes(self.part) if self.profile else 0, parse_size(device_memory)
+        self.decodes_on = cache.device if matrices <= room else _CPU
+        # Encoding has matrices of its own, and the saves that wait in two queues then lie on the device too.
+        encodes_there = self.profile and self._peers.size == 1 and 2 * (matrices + store.queue_size) <= room
+        self.encodes_on = cache.device if encodes_there else _CPU
+        formats.prepare(self.part, self.decodes_on)
         self._saves = WriteQueue(store.queue_size, store.note_failed_write)
 
     def lookup(
@@ -110,7 +114,7 @@ class PagedStore:
         # A tier of our own takes whole pieces only, so another stage's layers are fetched too.
         wanted = Wanted(None if self._store.has_private_tier else self.part.layers, start, self.whole_windows)
         sink = _BlockSink(self._cache, self.part, where, range(start, end), self.decodes_on)
-        with _side_stream(self._cache.device, after or self.mark_stream()):
+        with side_stream(self._cache.device, after or self.mark_stream()):
             match = self._store.read_into(sink, namespace_for(self.namespace, salt, adapter), ids, end, wanted)
         has_windows = any(layer.window for layer in self.namespace.shape.layers.values())
         if match.tokens <= start or (has_windows and match.tokens < end):
@@ -130,7 +134,7 @@ class PagedStore:
         may_drop: bool = True,
         owner: int = 0,
     ) -> bool:
-        """Copies the positions from `start` to `end` to the host. Joining and encoding go on in the background.
+        """Copies the positions from `start` to `end`. Joining and encoding go on in the background.
 
         `start` is a multiple of 256, or where a stored prefix ends. With the queue full, the rest is dropped and the
         result is False, or without `may_drop` the queue is overfilled. It never waits: a later pipeline
@@ -143,7 +147,9 @@ class PagedStore:
         finish = partial(self._finish, namespace_for(self.namespace, salt, adapter), ids, owner % self._peers.size)
 
         def copy(part: Layout) -> Job:
-            found = self._cache.gather(where, part.start, part.end, dtype=self._dtype, device=_CPU, wait=False)
+            found = self._cache.gather(
+                where, part.start, part.end, dtype=self._dtype, device=self.encodes_on, wait=False
+            )
             marked = KVCache.of(msgspec.structs.replace(found.layout, lossy=lossy or self.rounds), found.layers)
             return Job(partial(finish, marked, self.mark_stream()))
 
@@ -164,8 +170,7 @@ class PagedStore:
 
     def mark_stream(self) -> Any:
         """An event for the work that this thread has queued on the device so far, if the device has streams."""
-        device = self._cache.device
-        return torch.get_device_module(device).current_stream(device).record_event() if _has_streams(device) else None
+        return mark_stream(self._cache.device)
 
     def flush(self, timeout: float | None = None) -> bool:
         """Waits for this rank's share of the saves. False if `timeout` passed first."""
@@ -185,7 +190,8 @@ def namespace_for(base: Namespace, salt: str | None, adapter: str | None) -> Nam
 
 class _BlockSink:
     def __init__(self, cache: PagedCache, part: Layout, where: Where, positions: range, device: torch.device) -> None:
-        self._cache, self._part, self._where, self._positions, self._device = cache, part, where, positions, device
+        self._cache, self._part, self._where, self._positions = cache, part, where, positions
+        self._decodes_on, self.device = device, cache.device
 
     def expect(self, match: Match) -> None:
         pass
@@ -193,7 +199,7 @@ class _BlockSink:
     def take(self, copy: Copy, entry: Entry) -> None:
         for frame in entry.frames:
             if wanted := overlap(range(frame.layout.start, frame.layout.end), self._positions):
-                block = decode_frame(frame, copy.format.codec, self._device, self._part)
+                block = decode_frame(frame, copy.format.codec, self._decodes_on, self._part)
                 self._cache.scatter(block, self._where, wanted.start, wanted.stop)
 
 
@@ -211,22 +217,3 @@ def _filled(shape: Layout, start: int, end: int) -> Layout:
 
 def _layers_with_no_cache(shape: Layout) -> Layout:
     return shape.select(layers=[index for index, layer in shape.layers.items() if not layer.tensors])
-
-
-def _has_streams(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu")
-
-
-@contextmanager
-def _side_stream(device: torch.device, after: Any) -> Iterator[None]:
-    """So that a load and later forward passes do not queue behind each other."""
-    if not _has_streams(device):
-        yield
-        return
-    module = torch.get_device_module(device)
-    with module.device(device), module.stream(stream := module.Stream(device)):
-        stream.wait_event(after)
-        try:
-            yield
-        finally:
-            stream.synchronize()

@@ -1,15 +1,19 @@
 """The ways in which engines arrange one layer's blocks, each as views of one shape. docs/vllm.md lists them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from kvcompress.codecs import _native
+from kvcompress.codecs.kernels import active_kernel, casts_natively
 from kvcompress.connectors.paged.places import Move
 from kvcompress.core.dtypes import dtype_name
 from kvcompress.core.errors import InputError, UnsupportedError
-from kvcompress.core.tensors import as_integers, rounded_to
+from kvcompress.core.tensors import as_integers, bits_of, rounded_to
 
 Pair = Sequence[torch.Tensor]
 Scale = float | torch.Tensor
@@ -27,13 +31,13 @@ class PagedTensor(NamedTuple):
 
     def read(self, moves: Sequence[Move], dtype: torch.dtype) -> torch.Tensor:
         """A new `[heads, tokens, width]` tensor, on the engine's device."""
-        pages, (_, heads, _, width) = as_integers(self.pages), self.pages.shape
-        bits = pages.new_empty(heads, moves[-1].tokens.stop if moves else 0, width)
-        for tokens, blocks, offsets in moves:
-            _by_block(bits[:, tokens], blocks, offsets).copy_(pages[blocks, :, offsets])
-        values = (
-            bits.view(self.pages.dtype) if self.channels is None else bits[..., self.channels].view(self.pages.dtype)
-        )
+        _, heads, _, width = self.pages.shape
+        is_plain = self.scale is None and self.channels is None and self._is_native(dtype)
+        shape = heads, moves[-1].tokens.stop if moves else 0, width
+        values = self.pages.new_empty(shape, dtype=dtype if is_plain else self.pages.dtype)
+        self._copy(moves, values, to_pages=False)
+        if self.channels is not None:
+            values = as_integers(values)[..., self.channels].view(values.dtype)
         return rounded_to(values if self.scale is None else values.float() * self.scale, dtype)
 
     def write(self, moves: Sequence[Move], values: torch.Tensor) -> None:
@@ -41,16 +45,48 @@ class PagedTensor(NamedTuple):
         values = values.to(self.pages.device)
         if self.scale is not None:
             values = values.float() / self.scale
-        pages, bits = as_integers(self.pages), as_integers(rounded_to(values, self.pages.dtype))
+        if not self._is_native(values.dtype):
+            values = rounded_to(values, self.pages.dtype)
         if self.channels is not None:
-            bits = bits[..., self.channels.argsort()]
+            values = as_integers(values)[..., self.channels.argsort()].view(values.dtype)
+        self._copy(moves, values, to_pages=True)
+
+    def _is_native(self, dtype: torch.dtype) -> bool:
+        return self.pages.is_cpu and (dtype == self.pages.dtype or casts_natively(dtype, self.pages.dtype))
+
+    def _copy(self, moves: Sequence[Move], values: torch.Tensor, to_pages: bool) -> None:
+        if self.pages.is_cpu:
+            return _copy_on_host(bits_of(self.pages), bits_of(values), moves, to_pages)
+        pages, bits = as_integers(self.pages), as_integers(values)
         for tokens, blocks, offsets in moves:
-            pages[blocks, :, offsets] = _by_block(bits[:, tokens], blocks, offsets)
+            ours = bits[:, tokens]
+            ours = (ours.unflatten(1, (len(blocks), -1)) if isinstance(offsets, slice) else ours).transpose(0, 1)
+            if to_pages:
+                pages[blocks, :, offsets] = ours
+            else:
+                ours.copy_(pages[blocks, :, offsets])
 
 
-def _by_block(values: torch.Tensor, blocks: torch.Tensor, offsets: slice | torch.Tensor) -> torch.Tensor:
-    """`[heads, tokens, width]` in the shape of `pages[blocks, :, offsets]`."""
-    return (values.unflatten(1, (len(blocks), -1)) if isinstance(offsets, slice) else values).transpose(0, 1)
+def _copy_on_host(pages: NDArray[Any], values: NDArray[Any], moves: Sequence[Move], to_pages: bool) -> None:
+    """With any transposition and cast, in one pass."""
+    for tokens, blocks, offsets in moves:
+        for numbers, places, slots in _by_offset(blocks.numpy(), offsets):
+            ours = values[:, tokens].reshape(len(values), len(blocks), -1, values.shape[2]).swapaxes(0, 1)
+            paged, plain = (pages[:, :, slots], numbers), (ours, places)
+            source, target = (plain, paged) if to_pages else (paged, plain)
+            _native.copy_blocks(active_kernel(), *source, *target)
+
+
+def _by_offset(
+    blocks: NDArray[np.int64], offsets: slice | torch.Tensor
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64], slice]]:
+    """The blocks that have the same slots filled, their places among `blocks`, and those slots."""
+    if isinstance(offsets, slice):
+        yield blocks, np.arange(len(blocks)), offsets
+        return
+    for offset in np.unique(offsets.numpy()):
+        places = np.flatnonzero(offsets.numpy() == offset)
+        yield blocks[places], places, slice(offset, offset + 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,10 +53,13 @@ def read_layers(model: Model, past: Any, row: int = 0, tokens: int | None = None
     return layers
 
 
-def to_transformers(model: Model, rows: Sequence[KVCache], into: Cache | None = None, length: int = 0) -> Cache:
+def to_transformers(
+    model: Model, rows: Sequence[KVCache], into: Cache | None = None, length: int = 0, share: bool = False
+) -> Cache:
     """A cache object with a row for each cache, padded on the left to the longest or to `length`.
 
     Each layer is on its own device, in its own dtype. A cache may have all heads, or just this rank's.
+    With `share`, the result may use the caches' memory until the model's next pass, and never changes it.
     """
     past, (shape, devices, _) = new_cache(model) if into is None else into, placement_of(model)
     length = max(length, *(row.tokens for row in rows))
@@ -77,7 +80,7 @@ def to_transformers(model: Model, rows: Sequence[KVCache], into: Cache | None = 
         for state in expected.states:
             found = [row.layers[index].states[state.name] if row.tokens else None for row in rows]
             states[state.name] = _stacked(found, state.shape, torch_dtype(state.dtype), device)
-        fill_layer(past.layers[index], tensors, states, length)
+        fill_layer(past.layers[index], tensors, states, length, share)
     return past
 
 

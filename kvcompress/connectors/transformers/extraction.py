@@ -50,10 +50,13 @@ def prefill(model: Model, ids: torch.Tensor, past: Cache, done: int, piece_token
     """Computes `[tokens]` ids from `done` on. Windows keep what a store or the same prompt again would need."""
     if piece_tokens < 1:
         raise UsageError("a piece must hold at least one token")
-    piece_tokens = min(piece_tokens, max(_MASK_ENTRIES // max(len(ids), 1), 32))
+    has_windows = any(isinstance(layer, KeepingWindowLayer) for layer in past.layers)
+    masked_tokens = min(piece_tokens, max(_MASK_ENTRIES // max(len(ids), 1), 32))
     with evaluating(model):
-        for start in range(done, len(ids), piece_tokens):
-            forward(model, ids[None, start : start + piece_tokens], past)
+        while done < len(ids):
+            piece = ids[done : done + (masked_tokens if done or has_windows else piece_tokens)]
+            forward(model, piece[None], past)
+            done += len(piece)
             for layer in past.layers:
                 if isinstance(layer, KeepingWindowLayer):
                     layer.keep_from(first_needed(layer.sliding_window, layer.get_seq_length() - 1))

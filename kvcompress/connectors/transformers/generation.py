@@ -90,7 +90,7 @@ def generate_counting(
 
     rows, caches = [], []
     for prompt, explicit in zip(request.prompts, given, strict=True):
-        past, row = _compute_prompt(model, prompt, explicit, stored, cache_dtype)
+        past, row = _compute_prompt(model, prompt, explicit, stored, cache_dtype, request.setting("prefill_chunk_size"))
         rows.append(row)
         caches.append(_cache_in(model, past, 0, row.layout))
         # Generation overwrites these, so this is the last moment to save them.
@@ -117,8 +117,14 @@ def generate_counting(
 
 
 def _compute_prompt(
-    model: Model, prompt: torch.Tensor, explicit: KVCache | None, stored: ModelStore | None, dtype: torch.dtype | None
+    model: Model,
+    prompt: torch.Tensor,
+    explicit: KVCache | None,
+    stored: ModelStore | None,
+    dtype: torch.dtype | None,
+    piece_tokens: int | None,
 ) -> tuple[Cache, _Row]:
+    """Like `model.generate`, it computes in one piece unless told otherwise: a piece after the first needs a mask."""
     prefix, saveable = KVCache([]), True
     if explicit is not None:
         prefix = usable_prefix(model, explicit, prompt)
@@ -130,11 +136,11 @@ def _compute_prompt(
         and (hit := stored.load(prompt, len(prompt) - 1)).tokens > prefix.tokens
     ):
         prefix, saveable = hit, True
-    past = to_transformers(model, [prefix], keeping_cache(model))
-    prefill(model, prompt[:-1], past, prefix.tokens)
-    for layer in past.layers if dtype else ():
-        for tensor in (getattr(layer, "keys", None), getattr(layer, "values", None)):
-            if tensor is not None and dtype and tensor.dtype != dtype:
+    past = to_transformers(model, [prefix.to_dtype(dtype) if dtype else prefix], keeping_cache(model), share=True)
+    prefill(model, prompt[:-1], past, prefix.tokens, piece_tokens or len(prompt))
+    if dtype and (computed := len(prompt) - 1 - prefix.tokens):
+        for layer in read_layers(model, past, tokens=computed).values():
+            for tensor in (tensor for tensor in layer.tensors.values() if tensor.dtype != dtype):
                 tensor.copy_(rounded_to(tensor, dtype))
     layers = read_layers(model, past) if len(prompt) > 1 else {}
     layout = KVCache(layers, end=len(prompt) - 1, lossy=prefix.layout.lossy).layout

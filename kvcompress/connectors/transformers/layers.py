@@ -68,14 +68,21 @@ def read_layer(layer: Any, index: int) -> tuple[Tensors, Tensors]:
     return tensors, states
 
 
-def fill_layer(layer: Any, tensors: Tensors, states: Tensors, length: int) -> None:
-    """Makes an empty layer hold copies of these, as if it had seen `length` tokens."""
+def fill_layer(layer: Any, tensors: Tensors, states: Tensors, length: int, share: bool = False) -> None:
+    """Makes an empty layer hold copies of these, as if it had seen `length` tokens.
+
+    With `share`, a layer that never writes in place holds the tensors themselves.
+    """
     if tensors:
         key, value = tensors["key"], tensors["value"]
         if hasattr(layer, "cumulative_length_int") and key.shape[2] < min(length, layer.max_cache_len):
             # A static window is full at one token more than is ever read again.
             key, value = (torch.nn.functional.pad(x, (0, 0, 1, 0)) for x in (key, value))
-        layer.update(key, value)
+        if share and type(layer) in (DynamicLayer, KeepingWindowLayer):
+            layer.update(key[:, :, :0], value[:, :, :0])
+            layer.keys, layer.values = key, value
+        else:
+            layer.update(key, value)
         if isinstance(layer, KeepingWindowLayer):
             layer.dropped = length - key.shape[2]
         elif getattr(layer, "is_sliding", False):

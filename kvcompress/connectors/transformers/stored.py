@@ -40,7 +40,7 @@ class ModelStore:
         _, devices, self._ranks = placement_of(model)
         self._device = devices[min(devices)] if len(set(devices.values())) == 1 else torch.device("cpu")
         self._namespace = Namespace.of(self.part, salt=salt)
-        store.prepare(self._namespace)
+        store.prepare(self._namespace).prepare(self.part, self._device)
 
     def load(self, ids: torch.Tensor, limit: int) -> KVCache:
         """This rank's heads of the longest prefix, up to `limit` tokens, that every rank could read."""

@@ -1,21 +1,11 @@
-// The Python bindings. They check every size, then release the GIL.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
+// The entropy coder and float splitting.
+#include "bindings.h"
 #include "floats.h"
 #include "integers.h"
-#include "prediction.h"
 
-namespace nb = nanobind;
-using namespace kvc;
+namespace kvc {
 
 namespace {
-
-template <class T, size_t Axes = 1>
-using Array = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
-using Integers = Array<const int64_t>;
 
 struct Tables {
   Tables(Array<const uint16_t, 2> frequencies, Array<const uint8_t> raw_bits) {
@@ -70,19 +60,8 @@ Floats describe(const Words& words, unsigned mantissa_bits, size_t symbols, size
 
 }  // namespace
 
-NB_MODULE(_native, m) {
-  // Outputs are never converted: the result would land in a temporary copy.
-  const auto in = [](const char* name) { return nb::arg(name); };
-  const auto out = [](const char* name) { return nb::arg(name).noconvert(); };
-
-  nb::exception<DamagedStream>(m, "DamagedStream");
+void bind_coding(nb::module_& m) {
   m.attr("FLOAT_CLASSES") = kFloatClasses;
-
-  m.def("kernels", [] {
-    std::vector<std::string> names;
-    for (const Kernel* kernel : available_kernels()) names.emplace_back(kernel->name);
-    return names;
-  });
 
   nb::class_<Tables>(m, "Tables").def(nb::init<Array<const uint16_t, 2>, Array<const uint8_t>>());
 
@@ -123,41 +102,27 @@ NB_MODULE(_native, m) {
       in("tables"), in("choices"), in("lengths"), in("kernel"), in("stream"), out("values"));
 
   m.def(
-      "round_predicted",
-      [](Array<float, 2> values, Array<const float> steps, Array<const int64_t, 2> sources,
-         Array<const float, 2> weights, Array<int32_t, 2> symbols) {
-        const size_t tokens = values.shape(0), links = sources.shape(1);
-        if (steps.size() != tokens || sources.shape(0) != tokens || weights.size() != sources.size() ||
-            symbols.size() != values.size())
-          throw std::invalid_argument("the steps, links and symbols must fit the values' shape");
-        for (size_t link = 0; link < sources.size(); ++link)
-          if (weights.data()[link] != 0 && size_t(sources.data()[link]) >= link / links)
-            throw std::invalid_argument("a token can be predicted only from earlier ones");
-        nb::gil_scoped_release released;
-        round_predicted(values.data(), tokens, values.shape(1), steps.data(), sources.data(), weights.data(), links,
-                        symbols.data());
-      },
-      out("values"), in("steps"), in("sources"), in("weights"), out("symbols"));
-
-  m.def(
       "split_floats",
-      [](nb::ndarray<nb::ro, nb::ndim<3>, nb::device::cpu> words, unsigned mantissa_bits, Array<uint8_t> symbols,
-         Array<uint8_t> pivots, Array<uint8_t> modes, Array<uint32_t, 2> counts) {
+      [](const std::string& kernel, nb::ndarray<nb::ro, nb::ndim<3>, nb::device::cpu> words, unsigned mantissa_bits,
+         Array<uint8_t> symbols, Array<uint8_t> pivots, Array<uint8_t> modes, Array<uint32_t, 2> counts) {
         const Floats floats = describe(words, mantissa_bits, symbols.size(), pivots.size(), modes.size());
         if (counts.shape(0) != kFloatClasses || counts.shape(1) != kMaxSymbols)
           throw std::invalid_argument("counts must be [FLOAT_CLASSES, 32]");
-        return bytes_without_gil(
-            [&] { return split_floats(floats, symbols.data(), pivots.data(), modes.data(), counts.data()); });
+        return bytes_without_gil([&] {
+          return split_floats(kernel_named(kernel), floats, symbols.data(), pivots.data(), modes.data(), counts.data());
+        });
       },
-      in("words"), in("mantissa_bits"), out("symbols"), out("pivots"), out("modes"), out("counts"));
+      in("kernel"), in("words"), in("mantissa_bits"), out("symbols"), out("pivots"), out("modes"), out("counts"));
 
   m.def(
       "join_floats",
-      [](Array<const uint8_t> symbols, Array<const uint8_t> pivots, Array<const uint8_t> modes,
+      [](const std::string& kernel, Array<const uint8_t> symbols, Array<const uint8_t> pivots, Array<const uint8_t> modes,
          Array<const uint8_t> rest, unsigned mantissa_bits, nb::ndarray<nb::ndim<3>, nb::device::cpu> words) {
         const Floats floats = describe(words, mantissa_bits, symbols.size(), pivots.size(), modes.size());
         nb::gil_scoped_release released;
-        join_floats(symbols.data(), pivots.data(), modes.data(), view(rest), floats);
+        join_floats(kernel_named(kernel), symbols.data(), pivots.data(), modes.data(), view(rest), floats);
       },
-      in("symbols"), in("pivots"), in("modes"), in("rest"), in("mantissa_bits"), out("words"));
+      in("kernel"), in("symbols"), in("pivots"), in("modes"), in("rest"), in("mantissa_bits"), out("words"));
 }
+
+}  // namespace kvc

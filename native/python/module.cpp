@@ -1,0 +1,17 @@
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "bytes.h"
+
+NB_MODULE(_native, m) {
+  nb::exception<kvc::DamagedStream>(m, "DamagedStream");
+  m.def("kernels", [] {
+    std::vector<std::string> names;
+    for (const kvc::Kernel* kernel : kvc::available_kernels()) names.emplace_back(kernel->name);
+    return names;
+  });
+  m.def("has_products", [](const std::string& kernel) { return kvc::kernel_named(kernel).products != nullptr; });
+  kvc::bind_coding(m);
+  kvc::bind_moves(m);
+  kvc::bind_transform(m);
+}
