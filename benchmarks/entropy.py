@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvcompress as kvc
-from kvcompress.codecs.entropy import KERNELS, TOTAL_FREQUENCY, EntropyCoder, Runs, zigzag
+from kvcompress.codecs.entropy import TOTAL_FREQUENCY, EntropyCoder, Runs, zigzag
 from kvcompress.codecs.frames import plan_frames
 from kvcompress.codecs.transform.codec import PRESET_KL, TransformCodec, TransformSettings
 from kvcompress.codecs.transform.quantiser import analyse, runs_of

@@ -21,7 +21,7 @@ from kvcompress.core.layout import (
     overlap,
 )
 from kvcompress.core.streams import has_streams
-from kvcompress.core.tensors import rounded_to
+from kvcompress.core.tensors import allocate, rounded_to
 
 TokenIds = torch.Tensor | NDArray[Any] | Sequence[int]
 
@@ -164,15 +164,15 @@ class KVCache:
         pinned: bool = False,
     ) -> Self:
         """A cache whose values are not yet set."""
-
-        def allocate(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-            return torch.empty(shape, dtype=torch_dtype(dtype), device=device, pin_memory=pinned)
-
+        kinds = [
+            (layer.shape_of(part) if isinstance(part, TensorLayout) else part.shape, torch_dtype(part.dtype))
+            for layer in layout.layers.values()
+            for part in layer.parts
+        ]
+        made = allocate(kinds, device, pinned)
         layers = {
             index: layer_like(
-                layer,
-                {tensor.name: allocate(layer.shape_of(tensor), tensor.dtype) for tensor in layer.tensors},
-                {state.name: allocate(state.shape, state.dtype) for state in layer.states},
+                layer, *({part.name: next(made) for part in parts} for parts in (layer.tensors, layer.states))
             )
             for index, layer in layout.layers.items()
         }
@@ -242,8 +242,19 @@ class KVCache:
 
     def to_dtype(self, dtype: torch.dtype) -> "KVCache":
         """The cache with its per-token tensors rounded to `dtype`. State keeps its precision."""
+
+        def grows(tensor: torch.Tensor) -> bool:
+            return tensor.is_cpu and dtype == torch.float32 != tensor.dtype
+
+        tensors = (tensor for layer in self.layers.values() for tensor in layer.tensors.values())
+        made = allocate([(tensor.shape, dtype) for tensor in tensors if grows(tensor)])
         layers = {
-            index: replace(layer, tensors={name: rounded_to(tensor, dtype) for name, tensor in layer.tensors.items()})
+            index: replace(
+                layer,
+                tensors={
+                    name: next(made).copy_(t) if grows(t) else rounded_to(t, dtype) for name, t in layer.tensors.items()
+                },
+            )
             for index, layer in self.layers.items()
         }
         return KVCache.of(self.layout, layers, self.token_ids)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvcompress.core.errors import InputError, UsageError
@@ -28,6 +29,7 @@ FLOAT_TYPES = {
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn"}
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
     if name not in FLOAT_TYPES:
@@ -35,6 +37,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return name
 
 
+@cache
 def torch_dtype(name: str) -> torch.dtype:
     import torch
 

@@ -64,6 +64,9 @@ def to_transformers(
     past, (shape, devices, _) = new_cache(model) if into is None else into, placement_of(model)
     length = max(length, *(row.tokens for row in rows))
     setattr(past, LOSSY_MARK, any(row.layout.lossy or is_narrower(row.layout, shape) for row in rows))
+    own_types = {(devices[index].type, t.dtype) for index in devices for t in shape.layers[index].tensors}
+    if share and len(rows) == 1 and own_types == {("cpu", "float32")}:
+        rows = [rows[0].to_dtype(torch.float32)]  # quicker than a layer at a time
     for index, device in devices.items() if length else ():
         expected = shape.layers[index]
         for row in rows:

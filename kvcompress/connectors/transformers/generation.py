@@ -136,7 +136,8 @@ def _compute_prompt(
         and (hit := stored.load(prompt, len(prompt) - 1)).tokens > prefix.tokens
     ):
         prefix, saveable = hit, True
-    past = to_transformers(model, [prefix.to_dtype(dtype) if dtype else prefix], keeping_cache(model), share=True)
+    prefix = prefix.to_dtype(dtype) if dtype else prefix
+    past = to_transformers(model, [prefix], keeping_cache(model), share=True)
     prefill(model, prompt[:-1], past, prefix.tokens, piece_tokens or len(prompt))
     if dtype and (computed := len(prompt) - 1 - prefix.tokens):
         for layer in read_layers(model, past, tokens=computed).values():
