@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvcompress.core.errors import InputError, UsageError
+from kvcompress.core.signals import uninterrupted
 
 PathLike = str | os.PathLike[str]
 
@@ -19,6 +20,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def read_text(path: PathLike) -> str:
@@ -50,31 +52,39 @@ class Outputs:
         target = Path(path).resolve()
         if target.exists() and not target.is_file():
             raise UsageError(f"the output {path} is {'a folder' if target.is_dir() else 'not a regular file'}")
-        for folder in reversed(target.parents):
-            if not folder.exists():
-                folder.mkdir(exist_ok=True)
-                self._new_folders.append(folder)
         temporary = target.with_name(f".{secrets.token_hex(6)}.part")
-        try:
-            temporary.touch(exist_ok=False)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        self._staged[temporary] = target
+        with uninterrupted():  # or something would be made and not recorded
+            for folder in reversed(target.parents):
+                if not folder.exists():
+                    folder.mkdir(exist_ok=True)
+                    self._new_folders.append(folder)
+            try:
+                temporary.touch(exist_ok=False)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+            self._staged[temporary] = target
         return temporary
+
+    @property
+    def place(self) -> str | None:
+        """The output, or the folder of several."""
+        return os.path.commonpath(list(self._staged.values())) if self._staged else None
 
     def commit(self) -> None:
         for temporary in self._staged:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
-        for temporary, target in self._staged.items():
-            temporary.replace(target)
+        with uninterrupted():
+            for temporary, target in self._staged.items():
+                temporary.replace(target)
 
     def discard(self) -> None:
-        for temporary in self._staged:
-            temporary.unlink(missing_ok=True)
-        for folder in reversed(self._new_folders):
-            with suppress(OSError):  # someone else has put a file there
-                folder.rmdir()
+        with uninterrupted():
+            for temporary in self._staged:
+                temporary.unlink(missing_ok=True)
+            for folder in reversed(self._new_folders):
+                with suppress(OSError):  # someone else has put a file there
+                    folder.rmdir()
 
 
 @contextmanager
@@ -84,8 +94,10 @@ def whole_outputs() -> Iterator[Outputs]:
     try:
         yield outputs
         outputs.commit()
-    except BaseException:
+    except BaseException as error:
         outputs.discard()
+        if isinstance(error, OSError) and error.errno in _NO_ROOM and not error.filename:
+            error.filename = outputs.place
         raise
 
 

@@ -1,7 +1,11 @@
+import signal
+from pathlib import Path
+
 import pytest
 
 from kvcompress import InputError, UsageError
 from kvcompress.core.files import read_text, whole_output, whole_outputs
+from kvcompress.core.signals import exiting_on_signals
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -30,3 +34,14 @@ def test_an_interruption_leaves_nothing_and_loses_nothing(tmp_path):
 def test_an_output_never_replaces_a_folder(tmp_path):
     with pytest.raises(UsageError, match="is a folder"), whole_output(tmp_path):
         pass
+
+
+def test_a_signal_never_leaves_half_of_a_set_of_outputs(tmp_path, monkeypatch):
+    def replace_and_signal(path, target, replace=Path.replace):
+        replace(path, target)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Path, "replace", replace_and_signal)
+    with pytest.raises(SystemExit), exiting_on_signals(), whole_outputs() as outputs:
+        outputs.stage(tmp_path / "a"), outputs.stage(tmp_path / "b")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
