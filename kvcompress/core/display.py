@@ -1,7 +1,10 @@
 """Text for a terminal. What comes from files or models is shown as text, never as markup or control codes."""
 
+import json
 import re
+import sys
 
+import msgspec
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
@@ -55,3 +58,10 @@ def show(*items: RenderableType) -> None:
             console.print(plain(item), soft_wrap=True)
         else:
             console.print(item)
+
+
+def show_json(facts: object) -> None:
+    """One object, in ASCII so that any locale carries it: indented on a terminal, and on one line in a pipe."""
+    # JSON has no NaN or infinity, so those become null.
+    finite = json.loads(json.dumps(msgspec.to_builtins(facts)), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2 if sys.stdout.isatty() else None))

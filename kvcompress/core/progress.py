@@ -1,32 +1,54 @@
-"""Progress of long work, on standard error."""
+"""Progress of long work, on standard error if that is a terminal."""
 
 import logging
 import sys
-import time
-from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from kvcompress.core.launch import is_first_rank
 
 Item = TypeVar("Item")
+Advance = Callable[[int], None]
 
 log = logging.getLogger("kvcompress")
 
-_LINES_PER_TASK = 4
+# Fewer bytes than this are coded before a bar could be read.
+_WORTH_A_BAR = 2**25
 
 
 def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
-    """Yields `items` under a bar on a terminal. Elsewhere it logs a few lines at level INFO."""
-    if sys.stderr.isatty() and is_first_rank():
-        from rich import progress
-        from rich.console import Console
+    """Yields `items` under a bar."""
+    with _bar(description, total) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
-        yield from progress.track(items, description, total, console=Console(stderr=True))
+
+@contextmanager
+def track_bytes(description: str, total: int) -> Iterator[Advance]:
+    """Gives a function to call with each number of bytes done. Work that takes another pass starts the bar again."""
+    with _bar(description, total, wanted=total >= _WORTH_A_BAR, transient=True) as advance:
+        yield advance
+
+
+@contextmanager
+def _bar(description: str, total: int, wanted: bool = True, transient: bool = False) -> Iterator[Advance]:
+    if not (wanted and sys.stderr.isatty() and is_first_rank()):
+        yield lambda _: None
         return
-    started = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if done * _LINES_PER_TASK // total > (done - 1) * _LINES_PER_TASK // total:
-            left = timedelta(seconds=round((time.monotonic() - started) * (total - done) / done))
-            log.info("%s: %d of %d%s", description, done, total, f", about {left} left" if left else "")
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    from kvcompress.core.display import printable
+
+    with Progress(console=Console(stderr=True), transient=transient, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task(escape(printable(description)), total=total)
+
+        def advance(done: int) -> None:
+            if bar.finished:
+                bar.reset(task)
+            bar.advance(task, done)
+
+        yield advance
