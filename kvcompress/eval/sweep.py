@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from kvcompress.codecs.transform.profile_home import ProfileLike, profile_for_cache
 from kvcompress.core.cache import CacheSource
+from kvcompress.core.difference import relative_error
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.progress import track
 from kvcompress.eval.contenders import Entrant, contenders_for, need_profile
@@ -58,7 +59,7 @@ def sweep(
     for contender, squares, totals in zip(contenders, errors, spent, strict=True):
         by_layer: dict[int, dict[str, float]] = {}
         for (index, name), energy in energies.items():
-            by_layer.setdefault(index, {})[name] = _relative(squares[index, name], energy)
+            by_layer.setdefault(index, {})[name] = relative_error(squares[index, name], energy)
         rows.append(
             SweepRow(
                 contender.name,
@@ -66,7 +67,7 @@ def sweep(
                 contender.is_estimated,
                 raw / totals["stored_bytes"],
                 raw,
-                error=_relative(squares.total(), energies.total()),
+                error=relative_error(squares.total(), energies.total()),
                 layer_errors=by_layer,
                 profile=contender.profile.id if contender.profile else None,
                 **totals,
@@ -77,7 +78,3 @@ def sweep(
 
 def _energy(tensor: torch.Tensor) -> float:
     return float(tensor.double().square().nansum())
-
-
-def _relative(error: float, energy: float) -> float:
-    return float((error / energy) ** 0.5) if energy else float(error > 0)
