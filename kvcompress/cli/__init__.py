@@ -3,13 +3,13 @@
 import io
 import logging
 import os
-import signal
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from kvcompress.cli.calibrate import calibrate
+from kvcompress.cli.compare import compare
 from kvcompress.cli.compress import compress
 from kvcompress.cli.decompress import decompress
 from kvcompress.cli.demo import demo
@@ -24,6 +24,7 @@ from kvcompress.core.display import printable
 from kvcompress.core.errors import KVCompressError, UsageError
 from kvcompress.core.launch import is_first_rank, launched_as
 from kvcompress.core.progress import log
+from kvcompress.core.signals import exiting_on_signals
 
 app = typer.Typer(
     help="Compress a language model's KV cache, restore it, and measure what that cost.",
@@ -32,12 +33,29 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo, calibrate, extract, compress, decompress, inspect, generate):
+for _command in (demo, calibrate, extract, compress, decompress, inspect, compare, generate):
     app.command()(_command)
 app.command("eval")(evaluate)
 app.command()(sweep)
 app.command()(simulate)
 app.add_typer(store_commands, name="store")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"kvcompress {version('kvcompress')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 class _ToStandardError(logging.Handler):
@@ -57,10 +75,9 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
-    # As an exception, so that staged outputs are removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(prog_name="kvcompress")
+        with exiting_on_signals():
+            app(prog_name="kvcompress")
     except Exception as error:
         if os.environ.get("KVCOMPRESS_DEBUG"):
             raise

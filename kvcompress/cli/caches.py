@@ -1,4 +1,4 @@
-"""Opens cache files by what they hold, whatever their names, and puts shards together."""
+"""Opens cache files by what they hold, whatever their names."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,102 +7,89 @@ from pathlib import Path
 
 import torch
 
-from kvcompress.codecs.compression import assemble
+from kvcompress.codecs.compression import assemble, decode_blocks, token_ids_of
 from kvcompress.codecs.container import Container, is_container
 from kvcompress.codecs.frames import FrameDecoder
 from kvcompress.codecs.transform.profile_info import is_profile
 from kvcompress.core.cache import CacheSource, KVCache
-from kvcompress.core.dump import Dump
-from kvcompress.core.errors import InputError
-from kvcompress.core.layout import Layout, span
-from kvcompress.core.shards import JoinedShards, missing_parts, narrowed, origin_of
+from kvcompress.core.difference import blocks_of
+from kvcompress.core.dump_formats import foreign_format
+from kvcompress.core.dump_hints import DumpHints
+from kvcompress.core.dump_reader import with_identity
+from kvcompress.core.dump_sets import Named, dump_paths, find_caches, only_cache
+from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.core.layout import Layout
+from kvcompress.core.progress import Advance
+from kvcompress.core.shards import narrowed
+from kvcompress.core.token_ids import supplied_ids
 
 
-def open_dump(path: Path) -> Dump:
-    if is_container(path):
-        raise InputError(f"{path} is compressed already; `kvcompress decompress` turns it into a dump")
-    if is_profile(path):
-        raise InputError(f"{path} is a profile, not a cache")
-    return Dump(path)
-
-
-def open_dumps(inputs: Sequence[Path]) -> list[tuple[Path, CacheSource]]:
-    """Each cache among the inputs, with the path that names it. A folder stands for its dumps.
-
-    Shards of one cache are joined, and named by their folder. A shard that is the only input stands alone.
-    """
-    paths = [path for given in inputs for path in (_dumps_in(given) if given.is_dir() else [given])]
-    caches: list[tuple[Path, CacheSource]] = []
-    sets: dict[object, list[Dump]] = {}
+def open_dumps(inputs: Sequence[Path], hints: DumpHints) -> list[Named]:
+    """Each cache among the inputs, with the path that names it. A shard that is the only input stands alone."""
+    paths = dump_paths(inputs)
     for path in paths:
-        dump = open_dump(path)
-        if _is_shard(dump) and list(inputs) != [path]:
-            sets.setdefault(origin_of(dump), []).append(dump)
-        else:
-            caches.append((path, dump))
-    # A shard left over by itself was meant to go with the others, so joining them all names the stranger.
-    broken = [dumps for dumps in sets.values() if _lacking_ranks(dumps) or missing_parts([d.layout for d in dumps])]
-    if broken and len(sets) > 1 and min(map(len, broken)) == 1:
-        JoinedShards({str(dump.path): dump for dumps in sets.values() for dump in dumps})
-    return caches + [(Path(dumps[0].path).resolve().parent, _joined(dumps)) for dumps in sets.values()]
-
-
-def _dumps_in(folder: Path) -> list[Path]:
-    if not (found := sorted(folder.glob("*.safetensors"))):
-        raise InputError(f"the folder {folder} holds no .safetensors dumps")
-    return found
-
-
-def _is_shard(dump: Dump) -> bool:
-    return dump.place is not None or missing_parts([dump.layout]) is not None
-
-
-def _lacking_ranks(dumps: list[Dump]) -> list[int]:
-    places = [dump.place for dump in dumps if dump.place]
-    return sorted(set(range(max((place.total for place in places), default=0))) - {place.number for place in places})
-
-
-def _joined(dumps: list[Dump]) -> JoinedShards:
-    seen: dict[object, Dump] = {}
-    for dump in dumps:
-        if (twin := seen.setdefault(dump.place or Path(dump.path).resolve(), dump)) is not dump:
-            raise InputError(f"a shard is doubled: {twin.path} and {dump.path} are the same part of one cache")
-    if lacking := _lacking_ranks(dumps):
-        held = missing_parts([dump.layout for dump in dumps])
-        raise InputError(
-            f"a shard is missing: beside {dumps[0].path} there is none from rank {span(lacking)}"
-            + (f", which has {held}" if held else "")
-        )
-    return JoinedShards({str(dump.path): dump for dump in dumps})
+        if is_container(path):
+            raise InputError(f"{path} is compressed already; `kvcompress decompress` turns it into a dump")
+        if not foreign_format(path) and is_profile(path):
+            raise InputError(f"{path} is a profile, not a cache")
+    return find_caches(paths, hints, lone_shard=paths == list(inputs[:1]))
 
 
 @contextmanager
-def open_source(path: Path) -> Iterator[Container | CacheSource]:
+def open_source(path: Path, hints: DumpHints) -> Iterator[Container | CacheSource]:
     """One cache: a .kvc file, a dump, or a folder of its shards."""
-    if not path.is_dir() and is_container(path):
-        with path.open("rb") as file:
-            yield Container(file, str(path))
+    if path.is_dir() or not is_container(path):
+        yield only_cache(open_dumps([path], hints), path)
         return
-    (_, source), *others = open_dumps([path])
-    if others:
-        raise InputError(f"the folder {path} holds {1 + len(others)} caches; give one")
-    yield source
+    with path.open("rb") as file:
+        container = Container(file, str(path))
+        try:
+            container.layout = with_identity(container.layout, hints.identity)
+            ids = supplied_ids(token_ids_of(container), hints.token_ids, container.layout.tokens)
+        except (InputError, MismatchError) as error:
+            raise type(error)(f"{path}: {error}") from None
+        container.token_ids = None if ids is None else ids.numpy()
+        yield container
 
 
-def cache_loader(path: Path, profile: str | None) -> Callable[[Layout, torch.device], Callable[[], KVCache]]:
+def blocks_in(source: Container | CacheSource, profile: str | None) -> Iterator[KVCache]:
+    return decode_blocks(source, FrameDecoder(profile)) if isinstance(source, Container) else blocks_of(source)
+
+
+class Watched:
+    """A `CacheSource` that reports the bytes read from it."""
+
+    def __init__(self, source: CacheSource, advance: Advance) -> None:
+        self.layout, self.token_ids = source.layout, source.token_ids
+        self._source, self._advance = source, advance
+
+    def read(self, part: Layout) -> KVCache:
+        self._advance(part.nbytes)
+        return self._source.read(part)
+
+
+def require_token_ids(source: Container | CacheSource, path: Path) -> None:
+    if source.token_ids is None:
+        raise InputError(f"{path} has no token ids, so its prompt is unknown; give them with --token-ids")
+
+
+def cache_loader(
+    path: Path, hints: DumpHints, profile: str | None
+) -> Callable[[Layout, torch.device], Callable[[], KVCache]]:
     """Checks the file's header and loads its profile now, so that a mistake shows before a model is loaded.
 
     The result readies the profile for a rank's shape and device, and gives a function that reads only those heads.
     """
     decoder, codec = FrameDecoder(profile), None
-    with open_source(path) as source:
+    with open_source(path, hints) as source:
+        require_token_ids(source, path)
         layout = source.layout
         if isinstance(source, Container):
             with source.naming("its header"):
                 codec = decoder.codec(source.representation)
 
     def load(shape: Layout, device: torch.device) -> KVCache:
-        with open_source(path) as source:
+        with open_source(path, hints) as source:
             part = narrowed(source.layout, shape)
             if isinstance(source, Container):
                 return assemble(source, decoder, device, part)

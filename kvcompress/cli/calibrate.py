@@ -3,8 +3,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from kvcompress.cli.options import with_model_options
-from kvcompress.cli.paths import protect_inputs, read_nonempty_text
+from kvcompress.cli.dump_options import DumpOptions, with_dump_options
+from kvcompress.cli.options import Force, with_model_options
+from kvcompress.cli.paths import check_outputs, read_nonempty_text
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import readable_size, show
 from kvcompress.core.errors import UsageError
@@ -17,13 +18,17 @@ if TYPE_CHECKING:
 
 
 @with_model_options(default_model="")
+@with_dump_options
 def calibrate(
     options: ModelOptions,
+    reading: DumpOptions,
     text: Annotated[list[Path] | None, Option(help="Text like yours, to read beside our own; repeats.")] = None,
     dumps: Annotated[
         list[Path] | None,
         Option(
-            "--from", metavar="DUMP...", help="Learn from dumps or folders of them. --model then gives only its RoPE."
+            "--from",
+            metavar="DUMP...",
+            help="Learn from dumps or folders of them. Of --model, only the config is read.",
         ),
     ] = None,
     more_dumps: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
@@ -36,6 +41,7 @@ def calibrate(
     ] = None,
     kvtc: Annotated[bool, Option("--kvtc", help="A baseline in KVTC's style, used only where it is named.")] = False,
     seed: int = 0,
+    force: Force = False,
 ) -> None:
     """Make a model's profile for the transform codec, and keep it in your data folder."""
     if more_dumps and not dumps:
@@ -46,8 +52,10 @@ def calibrate(
         raise UsageError(
             "--from reads whole dumps, so it takes no --text, --quick, --samples, --sample-tokens or --seed"
         )
+    if not dumps and reading.are_given:
+        raise UsageError("--layout, --shards, --token-ids and --row are for the dumps behind --from")
     paths = [*(dumps or ()), *(more_dumps or ())]
-    protect_inputs([*(text or ()), *paths, options.model or None], [output])
+    check_outputs([*(text or ()), *paths, *reading.files], [output], force)
     texts = [read_nonempty_text(path) for path in text or ()]
 
     from kvcompress.codecs.transform.profile_home import kept_path
@@ -55,7 +63,7 @@ def calibrate(
     with whole_outputs() as outputs:
         staged = outputs.stage(output) if output and is_first_rank() else None
         if paths:
-            profile = _from_dumps(paths, options, group_layers, kvtc)
+            profile = _from_dumps(paths, reading, options, group_layers, kvtc)
         else:
             from kvcompress.connectors.transformers.calibration import run
             from kvcompress.connectors.transformers.loading import load_model
@@ -77,11 +85,14 @@ def calibrate(
     show(f"{output or kept_path(profile.id)}: profile {profile.id}, {readable_size(profile.nbytes)}")
 
 
-def _from_dumps(paths: list[Path], options: ModelOptions, group_layers: int | None, kvtc: bool) -> "Profile":
+def _from_dumps(
+    paths: list[Path], reading: DumpOptions, options: ModelOptions, group_layers: int | None, kvtc: bool
+) -> "Profile":
     from kvcompress.cli.caches import open_dumps
     from kvcompress.codecs.transform.from_dumps import calibrate_from
 
-    caches, ropes = {f"{path} (input {n})": source for n, (path, source) in enumerate(open_dumps(paths), 1)}, []
+    found = open_dumps(paths, reading.hints())
+    caches, ropes = {f"{path} (input {n})": source for n, (path, source) in enumerate(found, 1)}, []
     if options.model:
         from kvcompress.connectors.transformers.loading import load_config
         from kvcompress.connectors.transformers.rope_config import ropes_in

@@ -3,29 +3,34 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvcompress.cli.options import Profile
-from kvcompress.cli.paths import output_paths, protect_inputs
+from kvcompress.cli.dump_options import DumpOptions, ModelIdentity, with_dump_options
+from kvcompress.cli.options import Force, Profile
+from kvcompress.cli.paths import check_outputs, output_paths
 from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for, parse_spec
 from kvcompress.core.display import readable_size, show
 from kvcompress.core.errors import InputError, MismatchError, ProfileError
 from kvcompress.core.files import whole_outputs
-from kvcompress.core.progress import log
+from kvcompress.core.progress import log, track_bytes
 
 
+@with_dump_options
 def compress(
     inputs: Annotated[list[Path], Argument(metavar="IN...", help="Dumps, or folders of them. Shards are joined.")],
     output: Annotated[Path, Option("--output", "-o", help="A .kvc file, or a folder for several caches.")],
+    reading: DumpOptions,
     codec: Annotated[str, Option(metavar="SPEC", help="Such as transform or transform:small.")] = DEFAULT_CODEC,
     profile: Profile = None,
+    force: Force = False,
+    model_id: ModelIdentity = None,
 ) -> None:
     """Compress dumps into .kvc files."""
-    from kvcompress.cli.caches import open_dumps
+    from kvcompress.cli.caches import Watched, open_dumps
     from kvcompress.codecs.compression import write_compressed
     from kvcompress.core.shards import missing_parts
 
-    spec, caches = parse_spec(codec), open_dumps(inputs)
+    spec, caches = parse_spec(codec), open_dumps(inputs, reading.hints(model_id))
     targets = output_paths([path for path, _ in caches], output, ".kvc")
-    protect_inputs([*inputs, profile], targets)
+    check_outputs([*inputs, *reading.files, profile], targets, force)
     lines = []
     with whole_outputs() as outputs:
         for (path, source), target in zip(caches, targets, strict=True):
@@ -35,8 +40,11 @@ def compress(
                         raise InputError(f"it is one shard, and {codec} needs the others too: {missing} are missing")
                     log.warning("%s is one shard, and is compressed alone: %s are missing.", path, missing)
                 chosen = codec_for(source.layout, codec, profile)
-                with outputs.stage(target).open("wb") as file:
-                    stored = write_compressed(file, source, chosen)
+                with (
+                    outputs.stage(target).open("wb") as file,
+                    track_bytes(f"Compressing {path.name}", source.layout.nbytes) as advance,
+                ):
+                    stored = write_compressed(file, Watched(source, advance), chosen)
             except (InputError, MismatchError, ProfileError) as error:
                 raise type(error)(f"cannot compress {path}: {error}") from None
             raw = source.layout.nbytes

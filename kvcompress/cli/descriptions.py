@@ -1,5 +1,6 @@
-"""What `inspect` says about each kind of file, as data. Needs no torch."""
+"""What `inspect` says about each kind of file, as data. Needs no torch for our own files."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -7,45 +8,96 @@ import msgspec
 
 from kvcompress.codecs.container import Container, is_container
 from kvcompress.codecs.transform.profile_info import is_profile, read_profile_header
-from kvcompress.core.dump_layout import TOKEN_IDS, read_dump_layout
+from kvcompress.core.dump_formats import foreign_format
+from kvcompress.core.dump_hints import DumpHints
+from kvcompress.core.dump_index import DumpIndex
+from kvcompress.core.errors import FormatError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout, span
-from kvcompress.core.tensor_file import open_tensors
+from kvcompress.core.progress import track_bytes
+from kvcompress.core.tensor_file import digest_of_tensors
 
 
-def describe(path: Path) -> dict[str, Any]:
-    found = _container(path) if is_container(path) else _profile(path) if is_profile(path) else _dump(path)
+def describe(path: Path, hints: DumpHints, verify: bool) -> dict[str, Any]:
+    if path.is_dir():
+        found = _shards(path, hints)
+    elif hints.shards:
+        raise UsageError(f"--shards needs the folder of all ranks' files, but {path} is not a folder")
+    elif is_container(path):
+        found = _container(path, verify)
+    elif not foreign_format(path) and is_profile(path):
+        found = _profile(path, verify)
+    else:
+        found = _dump(path, hints, verify)
     described: dict[str, Any] = msgspec.to_builtins(found)
     return described
 
 
-def _container(path: Path) -> dict[str, Any]:
+def _container(path: Path, verify: bool) -> dict[str, Any]:
     with path.open("rb") as file:
         container = Container(file, str(path))
-        frames = sum(1 for _ in container.frames())  # verifies every checksum
-    return {
-        "kind": "kvc",
-        **msgspec.structs.asdict(container.representation),
-        **_cache(container.layout, container.token_ids is not None),
-        "stored_bytes": container.stored_bytes,
-        "ratio": container.layout.nbytes / container.stored_bytes,
-        "frames": frames,
-    }
+        layout = container.layout
+        return {
+            "kind": "kvc",
+            **msgspec.structs.asdict(container.representation),
+            **_cache(layout, container.token_ids is not None),
+            "stored_bytes": container.stored_bytes,
+            "ratio": layout.nbytes / container.stored_bytes,
+            **(_frames(container) if verify else {}),
+            "checksums": "verified" if verify else "not verified",
+        }
 
 
-def _dump(path: Path) -> dict[str, Any]:
-    layout, place = read_dump_layout(path)
-    with open_tensors(path, "cache dump") as file:
-        names = file.keys()
+def _frames(container: Container) -> dict[str, Any]:
+    """Verifies them. Layers that are coded together share their frames' bytes in proportion to their raw sizes."""
+    stored: dict[int, float] = defaultdict(float)
+    together: dict[int, set[int]] = defaultdict(set)
+    count = 0
+    with track_bytes("Verifying", container.stored_bytes) as advance:
+        for frame in container.frames():
+            count, share = count + 1, frame.stored_bytes / frame.layout.nbytes
+            for index, layer in frame.layout.layers.items():
+                stored[index] += share * layer.nbytes
+                together[index].update(frame.layout.layers)
+            advance(frame.stored_bytes)
+    rows = [
+        {"layer": i, "raw_bytes": layer.nbytes, "stored_bytes": round(stored[i]), "group": span(sorted(together[i]))}
+        for i, layer in container.layout.layers.items()
+    ]
+    return {"frames": count, "bytes_per_layer": rows}
+
+
+def _dump(path: Path, hints: DumpHints, verify: bool) -> dict[str, Any]:
+    index = DumpIndex(path, hints)
     return {
         "kind": "dump",
-        "shard": place and place._asdict(),
-        **_cache(layout, TOKEN_IDS in names),
+        "format": index.file.format,
+        "axes": ",".join(index.axes),
+        "batch": index.rows,
+        "shard": index.place and index.place._asdict(),
+        **_cache(index.layout, index.ids_name is not None),
         "stored_bytes": path.stat().st_size,
+        "checksums": "not verified" if not verify else "verified" if index.file.verify() else "none",
     }
 
 
-def _profile(path: Path) -> dict[str, Any]:
+def _shards(folder: Path, hints: DumpHints) -> dict[str, Any]:
+    from kvcompress.cli.caches import open_source
+    from kvcompress.core.dump_sets import dump_paths
+
+    paths = dump_paths([folder])
+    with open_source(folder, hints) as source:
+        return {
+            "kind": "shards",
+            "files": len(paths),
+            **_cache(source.layout, source.token_ids is not None),
+            "stored_bytes": sum(path.stat().st_size for path in paths),
+        }
+
+
+def _profile(path: Path, verify: bool) -> dict[str, Any]:
     header = read_profile_header(path)
+    if verify and not digest_of_tensors(path, header.info_json.encode()).startswith(header.id):
+        raise FormatError(f"{path} is damaged: its contents do not match its id")
     info = header.info
     return {
         "kind": "profile",
@@ -53,6 +105,7 @@ def _profile(path: Path) -> dict[str, Any]:
         "model": info.model,
         "created": header.created,
         "stored_bytes": path.stat().st_size,
+        "checksums": "verified" if verify else "not verified",
         "calibration": info.calibration,
         "groups": [span(group) for group in info.groups],
         "rotated_layers": span(info.rotated),
@@ -76,11 +129,14 @@ def _cache(layout: Layout, has_token_ids: bool) -> dict[str, Any]:
     ]
     return {
         "model": layout.model,
+        "fidelity": "lossy" if layout.lossy else "exact",
         "lossy": layout.lossy,
         "tokens": layout.tokens,
         "first_position": layout.start,
         "has_token_ids": has_token_ids,
+        "notes": layout.notes or None,
         "num_layers": layout.num_layers,
         "layers": layers,
         "raw_bytes": layout.nbytes,
+        "bytes_per_layer": [{"layer": index, "raw_bytes": layer.nbytes} for index, layer in layout.layers.items()],
     }

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from kvcompress.cli.engines import Engine, EngineArguments, EngineName, parse_engine_arguments
-from kvcompress.cli.options import Codecs, Profile, with_model_options
-from kvcompress.cli.paths import protect_inputs
+from kvcompress.cli.options import Codecs, Force, Profile, with_model_options
+from kvcompress.cli.paths import check_outputs
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import show
 from kvcompress.core.errors import UsageError
@@ -84,6 +84,7 @@ def evaluate(
         EngineName | None, Option(help="What makes the caches, if not --engine.", rich_help_panel="Engine")
     ] = None,
     engine_arg: EngineArguments = None,
+    force: Force = False,
 ) -> None:
     """Answer questions from compressed caches, and compare size and quality with the uncompressed run."""
     every = set().union(*_OPTIONS_OF.values())
@@ -107,7 +108,8 @@ def evaluate(
     from kvcompress.eval.verdict import judge
 
     found = load_profile(profile) if need_profile(codec) and profile else None
-    protect_inputs([data, profile, prompt_template], [output / name for name in REPORT_NAMES])
+    resumes = any(output.glob("progress/*/*.jsonl"))
+    check_outputs([data, profile, prompt_template], [output / name for name in REPORT_NAMES], force or resumes)
     _require_writable(output / REPORT_NAMES[0])
     chosen = _task_maker(task, data, limit, given)(load_tokenizer(options))
     if engine == EngineName.vllm:

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from kvcompress.cli.engines import Engine, EngineArguments, EngineName, parse_engine_arguments
-from kvcompress.cli.options import PromptFile, with_model_options
-from kvcompress.cli.paths import protect_inputs, read_nonempty_text, shard_paths
+from kvcompress.cli.options import Force, PromptFile, with_model_options
+from kvcompress.cli.paths import check_outputs, read_nonempty_text, shard_paths
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import readable_size, show
 from kvcompress.core.files import whole_output, whole_outputs
@@ -20,16 +20,19 @@ def extract(
     output: Annotated[Path, Option("--output", "-o", help="The dump; with several ranks, a folder of one for each.")],
     engine: Engine = EngineName.transformers,
     engine_arg: EngineArguments = None,
+    force: Force = False,
 ) -> None:
     """Prefill a prompt and write its cache, uncompressed."""
     arguments = parse_engine_arguments(engine, engine_arg)
     if engine == EngineName.vllm:
-        _extract_in_vllm(options, arguments, prompt_file, output)
+        _extract_in_vllm(options, arguments, prompt_file, output, force)
     else:
-        _extract_in_transformers(options, prompt_file, output)
+        _extract_in_transformers(options, prompt_file, output, force)
 
 
-def _extract_in_vllm(options: ModelOptions, arguments: dict[str, Any], prompt_file: Path, output: Path) -> None:
+def _extract_in_vllm(
+    options: ModelOptions, arguments: dict[str, Any], prompt_file: Path, output: Path, force: bool
+) -> None:
     from kvcompress.connectors.transformers.loading import load_tokenizer
     from kvcompress.connectors.transformers.prompts import encode_prompt
     from kvcompress.connectors.vllm.offline import NOT_EXCHANGEABLE, offline_vllm, rank_count
@@ -38,7 +41,7 @@ def _extract_in_vllm(options: ModelOptions, arguments: dict[str, Any], prompt_fi
 
     ranks = rank_count(arguments)
     targets = shard_paths(output, ranks) if ranks > 1 else [output]
-    protect_inputs([prompt_file, options.model], targets)
+    check_outputs([prompt_file, options.model], targets, force)
     ids = encode_prompt(load_tokenizer(options), read_nonempty_text(prompt_file))
     with whole_outputs() as outputs:
         staged = [outputs.stage(target) for target in targets]
@@ -52,7 +55,7 @@ def _extract_in_vllm(options: ModelOptions, arguments: dict[str, Any], prompt_fi
     _report(output, cache.tokens, cache.nbytes, ranks)
 
 
-def _extract_in_transformers(options: ModelOptions, prompt_file: Path, output: Path) -> None:
+def _extract_in_transformers(options: ModelOptions, prompt_file: Path, output: Path, force: bool) -> None:
     from kvcompress.connectors.transformers import extraction
     from kvcompress.connectors.transformers.loading import load_model
     from kvcompress.connectors.transformers.prompts import encode_prompt
@@ -61,8 +64,9 @@ def _extract_in_transformers(options: ModelOptions, prompt_file: Path, output: P
     from kvcompress.core.dump_layout import ShardPlace
 
     launch = launched_as()
-    target = shard_paths(output, launch.size)[launch.rank] if launch else output
-    protect_inputs([prompt_file, options.model], [target])
+    targets = shard_paths(output, launch.size) if launch else [output]
+    check_outputs([prompt_file, options.model], targets, force)  # all of them, so that the ranks agree
+    target = targets[launch.rank if launch else 0]
     text = read_nonempty_text(prompt_file)
     with whole_output(target) as staged, staged.open("wb") as file:
         model, tokenizer, cache_dtype = load_model(options)

@@ -1,4 +1,3 @@
-import json
 from contextlib import nullcontext
 from pathlib import Path
 from time import perf_counter
@@ -6,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from kvcompress.cli.dump_options import DumpOptions, with_dump_options
 from kvcompress.cli.options import Json, MaxNewTokens, Profile, PromptFile, Salt, with_model_options
 from kvcompress.cli.paths import read_nonempty_text
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.connectors.transformers.options import ModelOptions
-from kvcompress.core.display import show
+from kvcompress.core.display import show, show_json
 from kvcompress.core.errors import UsageError
 from kvcompress.core.progress import log
 
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 
 
 @with_model_options()
+@with_dump_options
 def generate(
     options: ModelOptions,
     prompt_file: PromptFile,
+    reading: DumpOptions,
     cache: Annotated[Path | None, Option(help="A .kvc file, dump or folder of shards: the prompt's beginning.")] = None,
     store: Annotated[
         list[str] | None, Option(metavar="URL", help="A tier to restore from and save to; repeats, fastest first.")
@@ -46,8 +48,10 @@ def generate(
 
     if not store and (codec or tenant):
         raise UsageError("--codec and --tenant are for a --store; a --cache file names its own codec")
+    if not cache and reading.are_given:
+        raise UsageError("--layout, --shards, --token-ids and --row are for a --cache")
     prompt = read_nonempty_text(prompt_file)
-    open_cache = cache_loader(cache, profile) if cache else None
+    open_cache = cache_loader(cache, reading.hints(), profile) if cache else None
     with Store(store, codec or DEFAULT_CODEC, profile=profile) if store else nullcontext() as opened:
         model, tokenizer, cache_dtype = loaded = load_model(options)
         ids, part = encode_prompt(tokenizer, prompt), placement_of(model).shape
@@ -65,7 +69,7 @@ def generate(
     text, seconds = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True), clock.time - started
     if as_json:
         counts = {"prompt_tokens": len(ids), "restored_tokens": restored_tokens, "ttft_seconds": seconds}
-        print(json.dumps({"text": text, **counts}))
+        show_json({"text": text, **counts})
     else:
         log.info("Restored %d of %d prompt tokens; the first new one took %.2f s.", restored_tokens, len(ids), seconds)
         show(text)

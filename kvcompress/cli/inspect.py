@@ -1,33 +1,44 @@
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
+from kvcompress.cli.dump_options import DumpOptions, with_dump_options
 from kvcompress.cli.options import Json
-from kvcompress.core.display import plain, readable_size, show, table
+from kvcompress.core.display import plain, readable_size, show, show_json, table
 
 
+@with_dump_options
 def inspect(
-    file: Annotated[Path, Argument(help="A .kvc file, a dump or a profile.")],
+    file: Annotated[Path, Argument(help="A .kvc file, a dump, a folder of shards or a profile.")],
+    reading: DumpOptions,
+    verify: Annotated[bool, Option(help="Read the whole file, and check its checksums.")] = True,
     as_json: Json = False,
 ) -> None:
-    """Describe a file. A .kvc file's checksums are verified too."""
+    """Describe a file, and verify its checksums."""
     from kvcompress.cli.descriptions import describe
 
-    facts = describe(file)
+    facts = describe(file, reading.hints(), verify)
     if as_json:
-        print(json.dumps(facts, indent=2))
+        show_json(facts)
         return
-    tables = {name: facts.pop(name) for name in ("layers", "curve") if facts.get(name)}
+    tables = {name: facts.pop(name) for name in ("layers", "bytes_per_layer", "curve") if name in facts}
+    facts.pop("lossy", None)  # its fidelity says that
     for name, value in facts.items():
-        text = readable_size(value) if name.endswith("_bytes") else _text(value)
-        show(f"{name.removesuffix('_bytes').replace('_', ' ') + ':':<16}{text}")
-    for rows in tables.values():
-        shown = table(*rows[0])
+        show(f"{_label(name) + ':':<16}{_cell(name, value)}")
+    for rows in filter(None, tables.values()):
+        shown = table(*map(_label, rows[0]))
         for row in rows:
-            shown.add_row(*(plain(_text(value)) for value in row.values()))
+            shown.add_row(*(plain(_cell(name, value)) for name, value in row.items()))
         show("", shown)
+
+
+def _label(name: str) -> str:
+    return name.removesuffix("_bytes").replace("_", " ")
+
+
+def _cell(name: str, value: Any) -> str:
+    return readable_size(value) if name.endswith("_bytes") else _text(value)
 
 
 def _text(value: Any) -> str:

@@ -21,6 +21,7 @@ Codecs = Annotated[
 ]
 Url = Annotated[str, Argument(metavar="URL", help="A folder, or a URL such as redis://host:6379/0.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Force = Annotated[bool, Option("--force", "-f", help="Replace outputs that exist. An input is never replaced.")]
 Salt = Annotated[str | None, Option("--tenant", "--salt", help="A tenant's salt. Tenants never share entries.")]
 PromptFile = Annotated[Path, Option("--prompt-file", help="Text, tokenised as it is, with no chat template.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest reply.")]

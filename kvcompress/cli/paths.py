@@ -1,12 +1,13 @@
-"""Which output each input gets."""
+"""Which output each input gets, and which files may be written."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from kvcompress.core.dump_formats import SUFFIXES
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.files import read_text
 
-_READ_FROM_FOLDERS = (".safetensors", ".bin", ".json")
+_READ_FROM_FOLDERS = (*SUFFIXES, ".bin", ".json", ".model", ".jinja", ".txt")
 
 
 def output_paths(inputs: Sequence[Path], output: Path, suffix: str) -> list[Path]:
@@ -25,24 +26,38 @@ def output_paths(inputs: Sequence[Path], output: Path, suffix: str) -> list[Path
     return [output / (stem + suffix) for stem in by_stem]
 
 
-def shard_paths(folder: Path, count: int) -> list[Path]:
+def shard_paths(folder: Path, count: int, suffix: str = ".safetensors") -> list[Path]:
     """Names that sort in rank order."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"the output is a folder of one dump for each rank, but {folder} is a file")
-    paths = [folder / f"rank-{number:05}-of-{count:05}.safetensors" for number in range(count)]
-    if stale := sorted(set(folder.glob("rank-*-of-*.safetensors")) - set(paths)):
-        raise UsageError(f"{folder} holds shards of another size, such as {stale[0].name}; choose another folder")
+    paths = [folder / f"rank-{number:05}-of-{count:05}{suffix}" for number in range(count)]
+    if stale := sorted({path for path in folder.glob("rank-*-of-*") if path.suffix in SUFFIXES} - set(paths)):
+        raise UsageError(
+            f"{folder} holds shards of another size or format, such as {stale[0].name}; choose another folder"
+        )
     return paths
 
 
-def protect_inputs(inputs: Iterable[Path | str | None], outputs: Iterable[Path | None]) -> None:
-    """A folder, such as a model's or a set of shards, stands for the weights, dumps and configs in it."""
-    given = [Path(path) for path in inputs if path is not None]
+def check_outputs(inputs: Iterable[Path | str | None], outputs: Iterable[Path | None], force: bool) -> None:
+    """No output may be an input, nor exist without `force`.
+
+    A folder, such as a model's or a set of shards, stands for the weights, dumps and configs in it.
+    """
+    given = [Path(path) for path in inputs if path]
     inside = [file for path in given if path.is_dir() for file in path.iterdir() if file.suffix in _READ_FROM_FOLDERS]
-    read = {path.resolve() for path in (*given, *inside)}
-    for path in outputs:
-        if path is not None and path.resolve() in read:
+    read = {_identity(path) for path in (*given, *inside) if path.is_file()}
+    existing = [path for path in outputs if path is not None and path.resolve().is_file()]
+    for path in existing:
+        if _identity(path.resolve()) in read:
             raise UsageError(f"the output {path} is also an input")
+    if existing and not force:
+        raise UsageError(f"the output {existing[0]} exists; give --force to replace it")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """Equal through links, and where names ignore case."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def read_nonempty_text(path: Path) -> str:

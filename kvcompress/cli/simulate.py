@@ -1,11 +1,10 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 from typer import Argument, Option
 
 from kvcompress.cli.options import Json
-from kvcompress.core.display import readable_size, show, table_of
+from kvcompress.core.display import readable_size, show, show_json, table_of
 from kvcompress.core.errors import UsageError
 from kvcompress.core.quantities import parse_size, parse_speed
 
@@ -59,7 +58,7 @@ def simulate(
             "compressed": sim.loading_wins_above(machine, ratio),
         },
     }
-    print(msgspec.json.format(msgspec.json.encode(facts)).decode()) if as_json else _show(facts)
+    show_json(facts) if as_json else _show(facts)
 
 
 def _bytes_per_token(model: str, cache_dtype: str | None) -> int:

@@ -1,6 +1,5 @@
 """`store stats|ls|verify|clear`, which need no torch."""
 
-import json
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ from typer import Option
 
 from kvcompress.cli.options import Json, Salt, Url
 from kvcompress.cli.store_transfer import get, put
-from kvcompress.core.display import plain, readable_size, show, table
+from kvcompress.core.display import plain, readable_size, show, show_json, table
 from kvcompress.core.errors import StoreError
 from kvcompress.core.quantities import parse_duration
 from kvcompress.storage.maintenance import Inventory, Listed, Selection, open_inventory
@@ -35,7 +34,7 @@ def stats(url: Url, model: Model = None, tenant: Salt = None, older_than: Age = 
         groups = inventory.summarise(selection)
     entries, size = sum(group.entries for group in groups if group.tenant), sum(group.bytes for group in groups)
     if as_json:
-        print(json.dumps({"entries": entries, "bytes": size, "groups": [group._asdict() for group in groups]}))
+        show_json({"entries": entries, "bytes": size, "groups": [group._asdict() for group in groups]})
         return
     shown = table("model", "tenant", "holds", "entries", "tokens", "size", numbers_from=3)
     for name, owner, holds, count, tokens, stored in groups:
@@ -59,7 +58,7 @@ def ls(
     with open_inventory(url) as inventory:
         rows = [_row(inventory, item) for item in inventory.select(selection) if not is_pinned(item.key)][:limit]
     if as_json:
-        print(json.dumps({"entries": rows}))
+        show_json({"entries": rows})
         return
     for row in rows:  # plain lines, since there may be a million
         print(f"{row['last_used']}  {readable_size(row['bytes']):>8}  {row['key']}")
@@ -85,7 +84,7 @@ def verify(
     with open_inventory(url) as inventory:
         verdict = inventory.verify(selection, repair)
     if as_json:
-        print(json.dumps({**verdict._asdict(), "repaired": repair}))
+        show_json({**verdict._asdict(), "repaired": repair})
     else:
         lines = [f"{'removed' if repair else 'damaged'}: {key}" for key in verdict.damaged]
         show(
@@ -104,7 +103,7 @@ def clear(url: Url, model: Model = None, tenant: Salt = None, older_than: Age = 
         removed = inventory.clear(selection)
     entries, size = sum(not is_pinned(item.key) for item in removed), sum(item.size for item in removed)
     if as_json:
-        print(json.dumps({"entries": entries, "bytes": size}))
+        show_json({"entries": entries, "bytes": size})
     else:
         show(f"Removed {entries} entries; {readable_size(size)} in all.")
 

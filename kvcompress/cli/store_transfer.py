@@ -5,10 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvcompress.cli.options import Profile, Salt, Url
-from kvcompress.cli.paths import protect_inputs, read_nonempty_text
+from kvcompress.cli.dump_options import DumpOptions, ModelIdentity, with_dump_options
+from kvcompress.cli.options import Force, Profile, Salt, Url
+from kvcompress.cli.paths import check_outputs, read_nonempty_text
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.core.display import show
+from kvcompress.core.dump_hints import DumpHints
 from kvcompress.core.errors import InputError, StoreError, UsageError
 from kvcompress.core.files import whole_output
 
@@ -17,18 +19,24 @@ Codec = Annotated[str | None, Option(metavar="SPEC", help="If the URL names none
 _TIMEOUT = 5.0
 
 
+@with_dump_options
 def put(
     url: Url,
     file: Annotated[Path, Argument(help="A .kvc file, a dump or a folder of shards, with token ids and its model.")],
+    reading: DumpOptions,
     codec: Codec = None,
     profile: Profile = None,
     tenant: Salt = None,
+    model_id: ModelIdentity = None,
 ) -> None:
     """Store a file's cache. A lossy .kvc file keeps its own codec, and is never encoded again."""
-    from kvcompress.cli.caches import open_source
+    from kvcompress.cli.caches import open_source, require_token_ids
     from kvcompress.storage.transfer import put_file
 
-    with open_source(file) as source:
+    with open_source(file, reading.hints(model_id)) as source:
+        require_token_ids(source, file)
+        if source.layout.model is None:
+            raise InputError(f"{file} does not say which model it is from; give the model's digest with --model-id")
         stored, spec = put_file(url, source, codec, profile, tenant, _TIMEOUT)
     if stored < source.layout.tokens:
         raise StoreError(f"the store gives back only {stored} of the {source.layout.tokens} tokens; is it too small?")
@@ -48,6 +56,7 @@ def get(
     codec: Codec = None,
     profile: Profile = None,
     tenant: Salt = None,
+    force: Force = False,
 ) -> None:
     """Write the longest stored prefix of a prompt to a file. Fails on a miss."""
     from kvcompress.cli.caches import open_source
@@ -57,9 +66,9 @@ def get(
     from kvcompress.storage.store import Store
     from kvcompress.storage.transfer import export_prefix, namespace_named, require_no_errors
 
-    protect_inputs([prompt_file, like, profile], [output])
+    check_outputs([prompt_file, like, profile, model], [output], force)
     if like and not (model or prompt_file):
-        with open_source(like) as source:
+        with open_source(like, DumpHints()) as source:
             if source.token_ids is None or source.layout.start:
                 raise InputError(f"{like} lacks the token ids from position 0 on")
             namespace, ids = Namespace.of(source.layout, salt=tenant), as_token_ids(source.token_ids)

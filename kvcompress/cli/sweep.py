@@ -1,16 +1,18 @@
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 from typer import Argument
 
+from kvcompress.cli.dump_options import DumpOptions, with_dump_options
 from kvcompress.cli.options import Codecs, Json, Profile
-from kvcompress.core.display import readable_size, show, table_of
+from kvcompress.core.display import readable_size, show, show_json, table_of
 
 
+@with_dump_options
 def sweep(
     inputs: Annotated[list[Path], Argument(metavar="DUMP...", help="Dumps of one model, or folders of them.")],
     codec: Codecs,
+    reading: DumpOptions,
     profile: Profile = None,
     as_json: Json = False,
 ) -> None:
@@ -18,12 +20,10 @@ def sweep(
     from kvcompress.cli.caches import open_dumps
     from kvcompress.eval import sweep as comparison
 
-    caches = [source for _, source in open_dumps(inputs)]
+    caches = [source for _, source in open_dumps(inputs, reading.hints())]
     rows, tokens = comparison.sweep(caches, codec, profile=profile), sum(source.layout.tokens for source in caches)
     if as_json:
-        print(
-            msgspec.json.format(msgspec.json.encode({"codecs": rows, "caches": len(caches), "tokens": tokens})).decode()
-        )
+        show_json({"codecs": rows, "caches": len(caches), "tokens": tokens})
         return
     totals = [["codec", "stored", "ratio", "error", "encode", "decode"]]
     for row in rows:

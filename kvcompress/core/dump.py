@@ -1,55 +1,55 @@
-"""Dumps: uncompressed caches as safetensors files, read and written a block at a time."""
+"""Dumps: uncompressed caches in files. Ours are safetensors, and are written a block at a time."""
 
 import json
+import os
 import struct
+from collections.abc import Sequence
+from functools import partial
 from math import prod
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from kvcompress.core.cache import KVCache, as_token_ids, layer_like, token_ids_in
+from kvcompress.core.cache import KVCache, TokenIds
 from kvcompress.core.dtypes import FLOAT_TYPES
-from kvcompress.core.dump_layout import TOKEN_IDS, ShardPlace, metadata_of, read_dump_layout, tensor_name
-from kvcompress.core.errors import InputError
+from kvcompress.core.dump_hints import DumpHints, ModelShape, parse_axes
+from kvcompress.core.dump_layout import TOKEN_IDS, ShardPlace, metadata_of, tensor_name
+from kvcompress.core.dump_sets import dump_paths, find_caches, only_cache
+from kvcompress.core.errors import UsageError
 from kvcompress.core.files import PathLike, whole_output
 from kvcompress.core.layout import Layout
-from kvcompress.core.tensor_file import open_tensors
 from kvcompress.core.tensors import bytes_of
+from kvcompress.core.token_ids import as_id_rows
 
 
-class Dump:
-    """A dump on disk, as a `CacheSource`."""
+def load_dump(
+    path: PathLike | Sequence[PathLike],
+    *,
+    layout: str | None = None,
+    config: Any = None,
+    token_ids: TokenIds | None = None,
+    shards: bool = False,
+    row: int | None = None,
+) -> KVCache:
+    """One cache, from a safetensors, `.pt`, `.npz` or `.npy` file, or from a folder or list of its shards.
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = path
-        self.layout, self.place = read_dump_layout(path)
-        with self._open() as file:
-            names = file.keys()
-            try:
-                self.token_ids = as_token_ids(file.get_tensor(TOKEN_IDS)).clone() if TOKEN_IDS in names else None
-            except InputError as error:
-                raise InputError(f"{path}: {error}") from None
-
-    def _open(self) -> Any:
-        return open_tensors(self.path, "cache dump", "pt")
-
-    def read(self, part: Layout) -> KVCache:
-        # Mapped for each read and copied, so that pages already read do not stay in the process.
-        with self._open() as file:
-            layers = {}
-            for index, layer in part.layers.items():
-                where = self.layout.locate(index, layer.head_range, part.positions(index))
-                layers[index] = layer_like(
-                    layer,
-                    {t.name: file.get_tensor(tensor_name(index, t))[where].clone() for t in layer.tensors},
-                    {s.name: file.get_tensor(tensor_name(index, s)).clone() for s in layer.states},
-                )
-        return KVCache.of(part, layers, token_ids_in(self, part))
-
-
-def load_dump(path: PathLike) -> KVCache:
-    dump = Dump(path)
-    return dump.read(dump.layout)
+    Where a file's axes are ambiguous, give their `layout`, such as `"tokens,heads,dim"`, or the model's Transformers
+    `config`. `shards` joins rank files that carry no metadata, and `row` chooses one sequence of a batch.
+    """
+    inputs = [Path(path)] if isinstance(path, str | os.PathLike) else [Path(one) for one in path]
+    if not inputs:
+        raise UsageError("there are no dumps to load")
+    hints = DumpHints(
+        None if layout is None else parse_axes(layout),
+        None if config is None else partial(ModelShape.of, config),
+        None if token_ids is None else as_id_rows(token_ids),
+        shards,
+        row,
+    )
+    paths = dump_paths(inputs)
+    source = only_cache(find_caches(paths, hints, lone_shard=paths == inputs[:1]), ", ".join(map(str, inputs)))
+    return source.read(source.layout)
 
 
 def save_dump(cache: KVCache, path: PathLike) -> None:

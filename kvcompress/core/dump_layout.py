@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import msgspec
 
 from kvcompress.core.dtypes import FLOAT_TYPES
+from kvcompress.core.dump_files import Described
 from kvcompress.core.errors import InputError
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import (
@@ -20,14 +22,13 @@ from kvcompress.core.layout import (
     count_tokens,
     heads_and_tokens,
 )
-from kvcompress.core.tensor_file import open_tensors, parse_header
+from kvcompress.core.tensor_file import parse_header
 
 VERSION = 1
 METADATA_KEY = "kvcompress"
 TOKEN_IDS = "token_ids"
 
 _TENSOR_NAME = re.compile(r"layers\.(0|[1-9][0-9]{0,4})\.(state\.)?(\w+)", re.ASCII)
-_DTYPES = {info.safetensors_name: name for name, info in FLOAT_TYPES.items()}
 
 
 class ShardPlace(NamedTuple):
@@ -43,7 +44,7 @@ class _LayerMetadata(msgspec.Struct, omit_defaults=True):
     window: Size | None = None
 
 
-class _Metadata(msgspec.Struct, omit_defaults=True):
+class Metadata(msgspec.Struct, omit_defaults=True):
     version: int
     model: ModelId | None = None
     start: Count = 0
@@ -62,34 +63,28 @@ def metadata_of(layout: Layout, place: ShardPlace | None) -> dict[str, str]:
     layers = {
         i: _LayerMetadata(layer.first_head, layer.total_heads, layer.window) for i, layer in layout.layers.items()
     }
-    ours = _Metadata(VERSION, layout.model, layout.start, layout.end, layout.num_layers, layout.lossy, layers, place)
+    ours = Metadata(VERSION, layout.model, layout.start, layout.end, layout.num_layers, layout.lossy, layers, place)
     return {**layout.notes, METADATA_KEY: msgspec.json.encode(ours).decode()}
 
 
-def read_dump_layout(path: PathLike) -> tuple[Layout, ShardPlace | None]:
-    with open_tensors(path, "cache dump") as file:
-        notes = dict(file.metadata() or {})
-        text = notes.pop(METADATA_KEY, None)
-        metadata = None if text is None else parse_header(text, _Metadata, VERSION, path)
-        try:
-            return _layout_of(file, metadata, notes), metadata.shard if metadata else None
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+def is_our_name(name: str) -> bool:
+    return _TENSOR_NAME.fullmatch(name) is not None
 
 
-def _layout_of(file: Any, given: _Metadata | None, notes: dict[str, str]) -> Layout:
-    tensors: dict[int, dict[str, Any]] = defaultdict(dict)
-    states: dict[int, dict[str, Any]] = defaultdict(dict)
-    names, ids = file.keys(), None
-    for name in names:
-        if name == TOKEN_IDS:
-            ids = (file.get_slice(name).get_shape() or [1])[-1]
-        elif match := _TENSOR_NAME.fullmatch(name):
-            (states if match[2] else tensors)[int(match[1])][match[3]] = file.get_slice(name)
-        else:
+def read_metadata(text: str | None, path: PathLike) -> Metadata | None:
+    return None if text is None else parse_header(text, Metadata, VERSION, path)
+
+
+def layout_of(named: Mapping[str, Described], ids: int | None, given: Metadata | None, notes: dict[str, str]) -> Layout:
+    """`named` has the tensors under our own names, and `ids` counts the token ids."""
+    tensors: dict[int, dict[str, Described]] = defaultdict(dict)
+    states: dict[int, dict[str, Described]] = defaultdict(dict)
+    for name, described in named.items():
+        if not (match := _TENSOR_NAME.fullmatch(name)):
             raise InputError(f"the tensor {name!r} is not one of layers.N.key, layers.N.value and {TOKEN_IDS}")
+        (states if match[2] else tensors)[int(match[1])][match[3]] = described
 
-    metadata = given or _Metadata(VERSION)
+    metadata = given or Metadata(VERSION)
     indices = sorted(tensors.keys() | states.keys() | metadata.layers.keys())
     if given is None:
         _check_whole(tensors)
@@ -104,27 +99,27 @@ def _layout_of(file: Any, given: _Metadata | None, notes: dict[str, str]) -> Lay
     return Layout(metadata.start, end, num_layers, layers, metadata.model, metadata.lossy, notes)
 
 
-def _check_whole(tensors: dict[int, dict[str, Any]]) -> None:
+def _check_whole(tensors: dict[int, dict[str, Described]]) -> None:
     """Only metadata can say that a missing tensor is meant to be missing."""
     for index in range(max(tensors, default=0) + 1):
         for name in ("key", "value"):
             if name not in tensors.get(index, ()):
-                raise InputError(f"there is no tensor named layers.{index}.{name}")
+                raise InputError(f"there is no tensor named layers.{index}.{name}, or otherwise for that {name}")
 
 
-def _layer_of(tensors: dict[str, Any], states: dict[str, Any], metadata: _LayerMetadata) -> LayerLayout:
+def _layer_of(tensors: dict[str, Described], states: dict[str, Described], metadata: _LayerMetadata) -> LayerLayout:
     for name, part in (*tensors.items(), *states.items()):
-        if part.get_dtype() not in _DTYPES:
-            raise InputError(f"{name} holds {part.get_dtype()}; use one of {', '.join(FLOAT_TYPES)}")
-    if any(0 in state.get_shape() for state in states.values()):
+        if part.dtype not in FLOAT_TYPES:
+            raise InputError(f"{name} holds {part.dtype}; use one of {', '.join(FLOAT_TYPES)}")
+    if any(0 in state.shape for state in states.values()):
         raise InputError("a state is empty")
-    heads, tokens = heads_and_tokens({name: tensor.get_shape() for name, tensor in tensors.items()})
+    heads, tokens = heads_and_tokens({name: list(tensor.shape) for name, tensor in tensors.items()})
     return LayerLayout(
         tokens=tokens,
         first_head=metadata.first_head,
         heads=heads,
         total_heads=heads if metadata.total_heads is None else metadata.total_heads,
-        tensors=tuple(TensorLayout(n, _DTYPES[t.get_dtype()], t.get_shape()[2]) for n, t in sorted(tensors.items())),
-        states=tuple(StateLayout(n, _DTYPES[t.get_dtype()], tuple(t.get_shape())) for n, t in sorted(states.items())),
+        tensors=tuple(TensorLayout(n, t.dtype, t.shape[2]) for n, t in sorted(tensors.items())),
+        states=tuple(StateLayout(n, t.dtype, t.shape) for n, t in sorted(states.items())),
         window=metadata.window,
     )

@@ -27,9 +27,9 @@ def dumps(tiny, tokenizer, tmp_path):
 def test_dumps_give_a_profile_with_ratios_and_steps_but_no_presets(dumps, tiny_folder, tmp_path, home):
     errors = []
     for model in ([], ["--model", tiny_folder]):
-        result = run("calibrate", "--from", *dumps[:2], *model, "-o", tmp_path / "profile")
+        result = run("calibrate", "--from", *dumps[:2], *model, "-o", tmp_path / "profile", "--force")
         assert (result.status, "RoPE is unknown" in result.err) == (0, not model)
-        succeed("compress", dumps[2], "-o", tmp_path / "out", "--codec", "transform:ratio=10")
+        succeed("compress", dumps[2], "-o", tmp_path / "out", "--codec", "transform:ratio=10", "--force")
         cache = kvc.load_dump(dumps[2])
         assert 10 <= cache.nbytes / (tmp_path / "out").stat().st_size < 10.6
         errors.append(rms_error(kvc.load(tmp_path / "out"), cache))

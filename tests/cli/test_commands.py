@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from support import models
 from support.caches import assert_identical, correlated_cache, odd_cache, synthetic_profile
-from support.command import run, succeed
+from support.command import fail, run, succeed
 from support.models import TEXT
 
 import kvcompress as kvc
@@ -29,19 +29,6 @@ def workplace(tmp_path, home, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     Path("prompt.txt").write_text(TEXT * 4)
     Path("squad.json").write_text(json.dumps(SQUAD))
-
-
-def fail(*arguments, status=1):
-    """One line on standard error, and not a file changed."""
-
-    def files():
-        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
-
-    before, result = files(), run(*arguments)
-    assert (result.status, result.out) == (status, ""), result.err
-    assert result.err.startswith("error: ") and result.err.count("\n") == 1 and "unexpected" not in result.err
-    assert files() == before
-    return result.err
 
 
 def test_the_main_job(tiny_folder):
@@ -124,7 +111,7 @@ def test_the_demo_calibrates_quickly_once_and_keeps_that_apart(tiny_folder, home
 
 
 @pytest.mark.parametrize("name", ["cache.kvc", "dump", "profile"])
-def test_inspect_and_help_never_import_torch(name, profile):
+def test_inspect_never_imports_torch(name, profile):
     kvc.save(odd_cache(), "cache.kvc"), kvc.save_dump(odd_cache(), "dump"), profile.save("profile")
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "kvcompress", "inspect", name], capture_output=True, text=True
@@ -146,7 +133,7 @@ def test_a_failed_write_leaves_the_old_output():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
-        message = fail("compress", "dump", "-o", "old.kvc")
+        message = fail("compress", "dump", "-o", "old.kvc", "--force")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "too large" in message
@@ -177,7 +164,7 @@ def test_a_cache_that_does_not_belong_is_named(tiny_folder):
     ("line", "status", "message"),
     [
         ("compress absent -o x", 1, "absent: No such file"),
-        ("compress . -o x", 1, "holds no .safetensors dumps"),
+        ("compress . -o x", 1, "holds no dumps"),
         ("compress prompt.txt -o x", 1, "prompt.txt is not a"),
         ("compress a.kvc -o x", 1, "compressed already"),
         ("decompress dump -o x", 1, "dump is not a .kvc file"),

@@ -2,8 +2,8 @@
 
 import contextlib
 import io
-import signal
 import sys
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -19,7 +19,6 @@ class Result(NamedTuple):
 
 def run(*arguments):
     out, err, status = io.StringIO(), io.StringIO(), 0
-    handler = signal.getsignal(signal.SIGTERM)
     with (
         mock.patch.object(sys, "argv", ["kvcompress", *map(str, arguments)]),
         mock.patch.multiple(log, handlers=[], propagate=True, level=log.level),
@@ -30,8 +29,6 @@ def run(*arguments):
             main()
         except SystemExit as stop:
             status = stop.code or 0
-        finally:
-            signal.signal(signal.SIGTERM, handler)
     return Result(status, out.getvalue(), err.getvalue())
 
 
@@ -39,3 +36,16 @@ def succeed(*arguments):
     result = run(*arguments)
     assert result.status == 0, result.err
     return result.out
+
+
+def fail(*arguments, status=1):
+    """One line on standard error, and not a file changed."""
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    before, result = files(), run(*arguments)
+    assert (result.status, result.out) == (status, ""), result.err
+    assert result.err.startswith("error: ") and result.err.count("\n") == 1 and "unexpected" not in result.err
+    assert files() == before
+    return result.err

@@ -1,0 +1,90 @@
+"""The options of every command that reads dumps."""
+
+import functools
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from kvcompress.cli.options import Command
+from kvcompress.connectors.transformers.options import ModelOptions
+from kvcompress.core.dump_hints import DumpHints, ModelShape, parse_axes
+from kvcompress.core.layout import ModelId
+
+
+@dataclass(frozen=True)
+class DumpOptions:
+    layout: str | None = None
+    shards: bool = False
+    token_ids: Path | None = None
+    row: int | None = None
+    model: ModelOptions | None = None
+
+    @property
+    def are_given(self) -> bool:
+        """Besides the model."""
+        return self != DumpOptions(model=self.model)
+
+    @property
+    def files(self) -> list[Path | str | None]:
+        """What these options read."""
+        return [self.token_ids, self.model.model if self.model else None]
+
+    def hints(self, model_id: str | None = None) -> DumpHints:
+        axes, ids = None if self.layout is None else parse_axes(self.layout), None
+        if self.token_ids:
+            from kvcompress.core.token_ids import read_token_ids
+
+            ids = read_token_ids(self.token_ids)
+        shape = functools.cache(functools.partial(_shape_of, self.model)) if self.model else None
+        identity = ModelId(self.model.model if self.model else model_id, model_id) if model_id else None
+        return DumpHints(axes, shape, ids, self.shards, self.row, identity)
+
+
+def _shape_of(options: ModelOptions) -> ModelShape:
+    from kvcompress.connectors.transformers.loading import load_config
+
+    return ModelShape.of(load_config(options))
+
+
+def _option(name: str, kind: Any, text: str, **settings: Any) -> inspect.Parameter:
+    option = Option(f"--{name.replace('_', '-')}", help=text, rich_help_panel="Other programs' dumps", **settings)
+    default = False if kind is bool else None
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+
+
+_SHARED = [
+    _option("layout", str | None, "The tensors' axes, such as heads,tokens,dim or tokens,heads,dim.", metavar="AXES"),
+    _option("shards", bool, "The dumps are one cache's ranks, in the order of the numbers in their names."),
+    _option("token_ids", Path | None, "Ids for a cache without them: JSON, numbers in text, or a tensor's file."),
+    _option("row", int | None, "Only this sequence of a batch, counted from 0.", min=0),
+]
+_MODEL = _option("model", str | None, "A hub name or a folder. Only its config is read, to tell the axes apart.")
+
+ModelIdentity = Annotated[
+    str | None,
+    Option(
+        "--model-id",
+        help="The model's digest, or your own identity for it, for a cache that names none.",
+        rich_help_panel="Other programs' dumps",
+    ),
+]
+
+
+def with_dump_options(command: Command) -> Command:
+    """Replaces a command's parameter `reading` with those options. One that takes a model shares its `--model`."""
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "reading"]
+    takes_model = own[0].annotation is ModelOptions
+    parameters = [*own, *_SHARED, *([] if takes_model else [_MODEL])]
+
+    @functools.wraps(command)
+    def run(*first: ModelOptions, **given: Any) -> None:
+        model = first[0] if takes_model else ModelOptions(given.pop("model") or "")
+        chosen = {parameter.name: given.pop(parameter.name) for parameter in _SHARED}
+        command(*first, reading=DumpOptions(**chosen, model=model if model.model else None), **given)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,66 @@
+"""What a user can say about a dump that does not describe itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from kvcompress.core.errors import InputError, UsageError
+from kvcompress.core.layout import ModelId
+
+if TYPE_CHECKING:
+    import torch
+
+AXES = ("layers", "kv", "batch", "heads", "tokens", "dim")
+_SYNONYMS = {"2": "kv", "kv_heads": "heads", "head_dim": "dim"}
+
+Axes = tuple[str, ...]
+
+
+def parse_axes(text: str) -> Axes:
+    """As in `tokens,heads,dim`."""
+    axes = tuple(_SYNONYMS.get(word, word) for word in text.lower().strip("[]() ").replace(",", " ").split())
+    if len(set(axes)) < len(axes) or not {"heads", "tokens", "dim"} <= set(axes) <= set(AXES):
+        raise UsageError(
+            f"the layout {text!r} must name heads, tokens and dim once each, in the tensors' order, and may name "
+            "layers, kv and batch too; for example tokens,heads,dim"
+        )
+    return axes
+
+
+class ModelShape(NamedTuple):
+    """`heads` has each number of KV heads that one of its layers may hold."""
+
+    layers: int
+    heads: tuple[int, ...]
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """From a Transformers config."""
+        try:
+            text = config.get_text_config(decoder=True)
+            heads = [getattr(text, "num_key_value_heads", None) or text.num_attention_heads]
+            if getattr(text, "multi_query", False) and not getattr(text, "new_decoder_architecture", False):
+                heads = [1]
+            heads += [1] * bool(getattr(text, "kv_lora_rank", None))  # a latent, in engines that keep that
+            heads += filter(None, [getattr(text, "num_global_key_value_heads", None)])
+            return cls(text.num_hidden_layers, tuple(heads))
+        except AttributeError as error:
+            raise InputError(f"the model's config does not give its cache's shape ({error}); give --layout") from None
+
+    def total_heads(self, heads: int, ranks: int) -> int | None:
+        """The layer's heads, if each of so many ranks can hold `heads` of them. Surplus ranks hold replicas."""
+        return next((n for n in self.heads if n == heads * ranks or (heads == 1 and not ranks % n)), None)
+
+
+@dataclass(frozen=True)
+class DumpHints:
+    """`model` is called only for a dump that needs it, since loading a config takes seconds."""
+
+    axes: Axes | None = None
+    model: Callable[[], ModelShape] | None = None
+    token_ids: torch.Tensor | None = None  # [tokens] or [batch, tokens]
+    shards: bool = False
+    row: int | None = None
+    identity: ModelId | None = None
