@@ -106,7 +106,7 @@ Bytes encode_integers(const int32_t* values, Runs runs, const Kernel& kernel) {
   bits.pad_to_byte();
   if (stream.size() > UINT32_MAX) throw std::invalid_argument("too many integers for one stream");
   store(stream.data(), uint32_t(stream.size() - sizeof(uint32_t)));
-  encode_symbols(symbols.get(), runs, kernel, stream);
+  encode_symbols(symbols.get(), runs, 1, kernel, stream);
   return stream;
 }
 
@@ -117,7 +117,7 @@ void decode_integers(ByteView stream, Runs runs, const Kernel& kernel, int32_t* 
   if (plain_bytes > stream.size()) throw DamagedStream("the entropy-coded stream is cut short");
 
   const auto symbols = scratch<uint8_t>(total_length(runs));
-  decode_symbols(stream.subspan(plain_bytes), runs, kernel, symbols.get());
+  decode_symbols(stream.subspan(plain_bytes), runs, 1, kernel, symbols.get());
   BitReader bits(stream.first(plain_bytes));
   vectorised(kernel, [&] {
     size_t at = 0;

@@ -42,6 +42,13 @@ Plane<Word> head_of(const View& view, ptrdiff_t head) {
 template <class From, class To>
 void cast_rows(Plane<From> from, Plane<To> to, ptrdiff_t rows, ptrdiff_t columns) {
   if (from.row == columns && to.row == columns) return cast_row(from.data, rows * columns, to.data);
+  // A library call for each short row would cost more than the copy.
+  constexpr ptrdiff_t kPiece = 64 / sizeof(To);
+  if (columns % kPiece == 0) {
+    for (ptrdiff_t row = 0; row < rows; ++row)
+      for (ptrdiff_t at = 0; at < columns; at += kPiece) cast_row(from.data + row * from.row + at, kPiece, to.data + row * to.row + at);
+    return;
+  }
   for (ptrdiff_t row = 0; row < rows; ++row) cast_row(from.data + row * from.row, columns, to.data + row * to.row);
 }
 

@@ -8,7 +8,6 @@ namespace kvc {
 namespace {
 
 constexpr unsigned kMaxRawBits = 24;
-constexpr size_t kStateBytes = kLanes * sizeof(uint32_t);
 
 void build_search_tree(Table& table) {
   table.depth = std::bit_width(table.size - 1);
@@ -36,10 +35,8 @@ Table::Table(const uint16_t* frequencies, unsigned raw_bits) : raw_bits(raw_bits
   }
   if (start[kMaxSymbols] != kTotal) throw std::invalid_argument("a table's frequencies must sum to 65536");
   if (raw_bits > kMaxRawBits) throw std::invalid_argument("a table may have at most 24 raw bits");
-  for (unsigned high = 0, symbol = 0; high < 256; ++high) {
-    while (start[symbol + 1] <= high << 8) ++symbol;
-    first_guess[high] = uint8_t(symbol);
-  }
+  for (unsigned symbol = 0; symbol < size; ++symbol)
+    std::fill(first_guess + (start[symbol] + 255) / 256, first_guess + (start[symbol + 1] + 255) / 256, uint8_t(symbol));
   build_search_tree(*this);
 }
 
@@ -49,40 +46,43 @@ size_t total_length(Runs runs) {
   return total;
 }
 
-void encode_symbols(const uint8_t* symbols, Runs runs, const Kernel& kernel, Bytes& append_to) {
+void encode_symbols(const uint8_t* symbols, Runs runs, size_t sets, const Kernel& kernel, Bytes& append_to) {
   size_t count = 0;
-  for (const Run& run : runs) {
-    uint8_t largest = 0;
-    for (size_t i = 0; i < run.length; ++i) largest = std::max(largest, symbols[count + i]);
-    if (largest >= run.table->size) throw std::invalid_argument("a symbol is not in its table");
-    count += run.length;
-  }
+  vectorised(kernel, [&] {
+    for (const Run& run : runs) {
+      uint8_t largest = 0;
+      for (const uint8_t symbol : ByteView(symbols + count, run.length)) largest = std::max(largest, symbol);
+      if (largest >= run.table->size) throw std::invalid_argument("a symbol is not in its table");
+      count += run.length;
+    }
+  });
   const auto buffer = scratch<uint16_t>(kWordSlack + count);  // a symbol emits at most one word
   uint16_t* end = buffer.get() + kWordSlack + count;
-  uint32_t states[kLanes];
-  std::fill_n(states, kLanes, kTotal);
+  std::vector<uint32_t> states(sets * kLanes, kTotal);
   const uint16_t* words = kernel.rans->encode(symbols + count, runs, states, end);
 
-  const size_t at = append_to.size(), word_bytes = (end - words) * sizeof(uint16_t);
-  append_to.resize(at + kStateBytes + word_bytes);
-  std::memcpy(append_to.data() + at, states, kStateBytes);
-  std::memcpy(append_to.data() + at + kStateBytes, words, word_bytes);
+  const auto append = [&](const void* from, const void* to) {
+    append_to.insert(append_to.end(), static_cast<const uint8_t*>(from), static_cast<const uint8_t*>(to));
+  };
+  append(states.data(), states.data() + states.size());
+  append(words, end);
 }
 
-void decode_symbols(ByteView stream, Runs runs, const Kernel& kernel, uint8_t* symbols) {
-  if (stream.size() < kStateBytes || stream.size() % 2) throw DamagedStream("the entropy-coded stream is cut short");
-  uint32_t states[kLanes];
-  std::memcpy(states, stream.data(), kStateBytes);
+void decode_symbols(ByteView stream, Runs runs, size_t sets, const Kernel& kernel, uint8_t* symbols) {
+  std::vector<uint32_t> states(sets * kLanes);
+  const size_t state_bytes = states.size() * sizeof(uint32_t);
+  if (stream.size() < state_bytes || stream.size() % 2) throw DamagedStream("the entropy-coded stream is cut short");
+  std::memcpy(states.data(), stream.data(), state_bytes);
 
   // The padded copy lets kernels check their position once a step instead of once a word.
-  const size_t count = (stream.size() - kStateBytes) / 2;
+  const size_t count = (stream.size() - state_bytes) / 2;
   const auto words = scratch<uint16_t>(count + kWordSlack);
-  std::memcpy(words.get(), stream.data() + kStateBytes, count * 2);
+  std::memcpy(words.get(), stream.data() + state_bytes, count * 2);
   std::fill_n(words.get() + count, kWordSlack, 0);
 
   const uint16_t* end = words.get() + count;
   const bool used_every_word = kernel.rans->decode(words.get(), end, runs, states, symbols) == end;
-  if (!used_every_word || std::count(states, states + kLanes, kTotal) != kLanes)
+  if (!used_every_word || size_t(std::ranges::count(states, kTotal)) != states.size())
     throw DamagedStream("the entropy-coded stream does not match its tables");
 }
 

@@ -6,8 +6,10 @@
 
 namespace kvc {
 
-// Two AVX2 registers of 16-bit words. More lanes would hide more latency, at 4 bytes each per stream.
+// A step is two AVX2 registers of 16-bit words.
 constexpr size_t kLanes = 32;
+// Two sets of lanes take steps in turn, and hide each other's latency. A set costs 128 bytes, so short streams have one.
+constexpr size_t kMostSets = 2;
 // A table this small fits in registers, so lookups are shuffles: gathers are slow on many processors.
 constexpr size_t kMaxSymbols = 32;
 // Frequencies sum to 2^16, so a near-certain symbol costs as little as 0.00002 bits. A state lies in
@@ -40,16 +42,16 @@ using Runs = std::span<const Run>;
 
 struct RansLoops {
   // Codes the symbols that end at `symbols_end`, last first. Words grow down from `words`; returns their start.
-  uint16_t* (*encode)(const uint8_t* symbols_end, Runs runs, uint32_t* states, uint16_t* words);
+  uint16_t* (*encode)(const uint8_t* symbols_end, Runs runs, std::span<uint32_t> states, uint16_t* words);
   // Returns the first unread word, which lies past `words_end` if the words ran out.
-  const uint16_t* (*decode)(const uint16_t* words, const uint16_t* words_end, Runs runs, uint32_t* states,
+  const uint16_t* (*decode)(const uint16_t* words, const uint16_t* words_end, Runs runs, std::span<uint32_t> states,
                             uint8_t* symbols);
 };
 
 extern const RansLoops kScalarRans, kAvx2Rans;
 
 size_t total_length(Runs runs);
-void encode_symbols(const uint8_t* symbols, Runs runs, const Kernel& kernel, Bytes& append_to);
-void decode_symbols(ByteView stream, Runs runs, const Kernel& kernel, uint8_t* symbols);
+void encode_symbols(const uint8_t* symbols, Runs runs, size_t sets, const Kernel& kernel, Bytes& append_to);
+void decode_symbols(ByteView stream, Runs runs, size_t sets, const Kernel& kernel, uint8_t* symbols);
 
 }  // namespace kvc

@@ -5,6 +5,7 @@
 
 #include <immintrin.h>
 
+#include <algorithm>
 #include <array>
 
 // Marking functions, instead of compiling the file for AVX2, keeps shared inline code portable.
@@ -163,41 +164,48 @@ KVC_AVX2_INLINE bool skip_zeros(Vector frequency, States& states) {
   return true;
 }
 
-template <int Depth>
-KVC_AVX2 const uint16_t* decode_run(const Run& run, States& shared, const uint16_t* words, const uint16_t* words_end,
+template <int Depth, size_t Sets>
+KVC_AVX2 const uint16_t* decode_run(const Run& run, States* shared, const uint16_t* words, const uint16_t* words_end,
                                     uint8_t* symbols) {
   const Table& table = *run.table;
   const bool sparse = table.start[1] >= kSparseFrequency;
   const Vector zero_frequency = words_of(int(table.start[1]));
-  States states = shared;  // a local copy stays in registers
+  States states[Sets];  // a local copy stays in registers
+  for (size_t set = 0; set < Sets; ++set) states[set] = shared[set];
   size_t left = run.length;
-  for (; left >= kLanes; left -= kLanes, symbols += kLanes) {
-    if (sparse && skip_zeros(zero_frequency, states)) {
-      store_whole(symbols, _mm256_setzero_si256());
-      continue;
+  for (; left >= Sets * kLanes; left -= Sets * kLanes) {
+#pragma GCC unroll 2
+    for (size_t set = 0; set < Sets; ++set, symbols += kLanes) {
+      const bool skipped = Sets == 1 && sparse && skip_zeros(zero_frequency, states[set]);
+      store_whole(symbols, skipped ? _mm256_setzero_si256() : decode_step<Depth>(table, states[set], words, kLanes));
+      if (words > words_end) return words;
     }
-    store_whole(symbols, decode_step<Depth>(table, states, words, kLanes));
-    if (words > words_end) return words;
   }
-  if (left) {
+  for (size_t set = 0; set < Sets; ++set) shared[set] = states[set];
+  for (size_t at = 0; at < left && words <= words_end; at += kLanes) {
     uint8_t last[kLanes];
-    store_whole(last, decode_step<Depth>(table, states, words, left));
-    std::memcpy(symbols, last, left);
+    const size_t count = std::min(left - at, kLanes);
+    store_whole(last, decode_step<Depth>(table, shared[at / kLanes], words, count));
+    std::memcpy(symbols + at, last, count);
   }
-  shared = states;
   return words;
 }
 
-KVC_AVX2 const uint16_t* decode(const uint16_t* words, const uint16_t* words_end, Runs runs, uint32_t* whole,
+template <size_t Sets>
+constexpr std::array kByDepth = {decode_run<1, Sets>, decode_run<2, Sets>, decode_run<3, Sets>, decode_run<4, Sets>,
+                                 decode_run<5, Sets>};
+
+KVC_AVX2 const uint16_t* decode(const uint16_t* words, const uint16_t* words_end, Runs runs, std::span<uint32_t> whole,
                                 uint8_t* symbols) {
-  constexpr std::array by_depth = {decode_run<1>, decode_run<2>, decode_run<3>, decode_run<4>, decode_run<5>};
-  States states = split_states(whole);
+  const size_t sets = whole.size() / kLanes;
+  States states[kMostSets];
+  for (size_t set = 0; set < sets; ++set) states[set] = split_states(&whole[set * kLanes]);
   for (const Run& run : runs) {
-    words = by_depth[run.table->depth - 1](run, states, words, words_end, symbols);
+    words = (sets == 1 ? kByDepth<1> : kByDepth<2>)[run.table->depth - 1](run, states, words, words_end, symbols);
     if (words > words_end) break;
     symbols += run.length;
   }
-  join_states(states, whole);
+  for (size_t set = 0; set < sets; ++set) join_states(states[set], &whole[set * kLanes]);
   return words;
 }
 
@@ -266,19 +274,21 @@ KVC_AVX2_INLINE void encode_step(const Table& table, Vector symbols, States& sta
   if (count < kLanes) restore_idle_lanes(states, old, count);
 }
 
-KVC_AVX2 uint16_t* encode(const uint8_t* symbols, Runs runs, uint32_t* whole, uint16_t* words) {
-  States states = split_states(whole);
+KVC_AVX2 uint16_t* encode(const uint8_t* symbols, Runs runs, std::span<uint32_t> whole, uint16_t* words) {
+  const size_t sets = whole.size() / kLanes;
+  States states[kMostSets];
+  for (size_t set = 0; set < sets; ++set) states[set] = split_states(&whole[set * kLanes]);
   for (size_t i = runs.size(); i-- > 0;) {
     const Table& table = *runs[i].table;
+    size_t step = runs[i].length / kLanes;
     if (const size_t left = runs[i].length % kLanes) {
       uint8_t last[kLanes] = {};
       std::memcpy(last, symbols -= left, left);
-      encode_step(table, load_whole(last), states, words, left);
+      encode_step(table, load_whole(last), states[step & (sets - 1)], words, left);
     }
-    for (size_t steps = runs[i].length / kLanes; steps > 0; --steps)
-      encode_step(table, load_whole(symbols -= kLanes), states, words, kLanes);
+    while (step-- > 0) encode_step(table, load_whole(symbols -= kLanes), states[step & (sets - 1)], words, kLanes);
   }
-  join_states(states, whole);
+  for (size_t set = 0; set < sets; ++set) join_states(states[set], &whole[set * kLanes]);
   return words;
 }
 

@@ -7,7 +7,7 @@ namespace kvc {
 
 namespace {
 
-uint16_t* encode(const uint8_t* symbols, Runs runs, uint32_t* states, uint16_t* words) {
+uint16_t* encode(const uint8_t* symbols, Runs runs, std::span<uint32_t> states, uint16_t* words) {
   for (auto run = runs.rbegin(); run != runs.rend(); ++run) {
     const Table& table = *run->table;
     symbols -= run->length;
@@ -15,24 +15,25 @@ uint16_t* encode(const uint8_t* symbols, Runs runs, uint32_t* states, uint16_t* 
       // The bound holds already, unless another thread is writing to the symbols.
       const unsigned symbol = std::min<unsigned>(symbols[i], table.size - 1);
       const uint32_t start = table.start[symbol], frequency = table.start[symbol + 1] - start;
-      uint32_t state = states[i % kLanes];
+      uint32_t state = states[i & (states.size() - 1)];
       if (state >> 16 >= frequency) {
         *--words = uint16_t(state);
         state >>= 16;
       }
-      states[i % kLanes] = (state / frequency << 16) + state % frequency + start;
+      states[i & (states.size() - 1)] = (state / frequency << 16) + state % frequency + start;
     }
   }
   return words;
 }
 
-const uint16_t* decode(const uint16_t* words, const uint16_t* words_end, Runs runs, uint32_t* states,
+const uint16_t* decode(const uint16_t* words, const uint16_t* words_end, Runs runs, std::span<uint32_t> states,
                        uint8_t* symbols) {
   for (const Run& run : runs) {
     const Table& table = *run.table;
     for (size_t done = 0; done < run.length; done += kLanes) {
       const size_t lanes = std::min(kLanes, run.length - done);
-      for (size_t lane = 0; lane < lanes; ++lane) {
+      const size_t first = done & (states.size() - 1);
+      for (size_t lane = first; lane < first + lanes; ++lane) {
         const uint32_t slot = states[lane] & 0xFFFF;
         unsigned symbol = table.first_guess[slot >> 8];
         while (table.start[symbol + 1] <= slot) ++symbol;

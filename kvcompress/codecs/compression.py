@@ -1,6 +1,5 @@
 """Whole caches to and from the `.kvc` format, as bytes or as files."""
 
-import io
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -10,6 +9,7 @@ from typing import BinaryIO, TypeVar, cast
 import torch
 from msgspec.structs import replace
 
+from kvcompress.codecs import _native
 from kvcompress.codecs.base import Codec
 from kvcompress.codecs.container import Container, write_container
 from kvcompress.codecs.entropy import Buffer
@@ -43,9 +43,10 @@ def compress(
     frame_tokens: int = FRAME_TOKENS,
 ) -> bytes:
     """The contents of a `.kvc` file."""
-    buffer = io.BytesIO()
-    write_compressed(buffer, cache, codec_for(cache.layout, codec, profile), frame_tokens)
-    return buffer.getvalue()
+    chosen = codec_for(cache.layout, codec, profile)
+    output = _native.Output(0 if chosen.lossy else cache.layout.nbytes * 33 // 32)
+    write_compressed(cast(BinaryIO, output), cache, chosen, frame_tokens)
+    return output.finish()
 
 
 def decompress(data: Buffer, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:

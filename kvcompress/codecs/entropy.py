@@ -30,7 +30,7 @@ class Runs(NamedTuple):
         is_first = np.ones(len(numbers), bool)
         is_first[1:] = numbers[1:] != numbers[:-1]
         firsts = is_first.nonzero()[0]
-        return cls(numbers[firsts], np.add.reduceat(np.broadcast_to(lengths, numbers.shape), firsts, dtype=np.int64))
+        return cls(numbers[firsts], np.add.reduceat(np.full(len(numbers), lengths), firsts, dtype=np.int64))
 
     @property
     def total(self) -> int:
@@ -71,7 +71,7 @@ class EntropyCoder:
         self.kernel = kernel or active_kernel()
         table = _exactly(frequencies, np.uint16)
         with _native_errors():
-            self._tables = _native.Tables(table, _exactly(np.broadcast_to(raw_bits, len(table)), np.uint8))
+            self._tables = _native.Tables(table, _exactly(np.full(len(table), raw_bits), np.uint8))
 
     def encode(self, values: ArrayLike, runs: Runs) -> bytes:
         with _native_errors():

@@ -1,6 +1,7 @@
 """Small tools for building and reading a codec's bytes."""
 
 import struct
+import threading
 from typing import Any
 
 import numpy as np
@@ -48,16 +49,26 @@ class PayloadReader:
             raise FormatError(f"its payload has {len(self._rest)} bytes too many")
 
 
+class _Contexts(threading.local):
+    """Making one takes longer than using it, and it serves one thread at a time."""
+
+    def __init__(self) -> None:
+        self.compressor, self.decompressor = zstandard.ZstdCompressor(1), zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
 def deflate(data: bytes) -> bytes:
     """For small side data."""
-    return zstandard.compress(data, 1)
+    return _contexts.compressor.compress(data)
 
 
 def inflate(data: Buffer, max_size: int) -> bytes:
     try:
         if not 0 <= zstandard.frame_content_size(data) <= max_size:
             raise FormatError("its side data declares an impossible size")
-        return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+        return _contexts.decompressor.decompress(data, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise FormatError(f"its side data is damaged ({error})") from None
 

@@ -210,15 +210,32 @@ class KVCache:
 
     def read(self, part: Layout) -> "KVCache":
         """A view of what `part`, a selection from this cache's layout, describes."""
-        layers = {}
+        layers, last, where = {}, None, (slice(0), slice(0))
         for index, wanted in part.layers.items():
-            layer, where = self.layers[index], self.layout.locate(index, wanted.head_range, part.positions(index))
+            layer, held = self.layers[index], self.layout.layers[index]
+            if last != (last := (held, wanted)):  # neighbouring layers are nearly always alike
+                where = self._locate(index, part)
             layers[index] = layer_like(
                 wanted,
                 {tensor.name: layer.tensors[tensor.name][where] for tensor in wanted.tensors},
                 {state.name: layer.states[state.name] for state in wanted.states},
             )
-        return KVCache.of(part, layers, token_ids_in(self, part))
+        # Every frame is such a view, and working its layout out again would take longer than copying its values.
+        view = object.__new__(KVCache)
+        view.layers, view.token_ids, view.layout = dict(sorted(layers.items())), token_ids_in(self, part), part
+        return view if list(layers) == list(view.layers) else KVCache.of(part, layers, view.token_ids)
+
+    def _locate(self, index: int, part: Layout) -> tuple[slice, slice]:
+        held, wanted, positions = self.layout.layers[index], part.layers[index], part.positions(index)
+        if not ({*wanted.tensors} <= {*held.tensors} and {*wanted.states} <= {*held.states}) or (
+            wanted.tensors
+            and (
+                len(overlap(wanted.head_range, held.head_range)) < wanted.heads
+                or len(overlap(positions, self.layout.positions(index))) < wanted.tokens
+            )
+        ):
+            raise InputError(f"layer {index} does not hold the heads, positions or types that are asked of it")
+        return self.layout.locate(index, wanted.head_range, positions)
 
     @torch.no_grad()
     def write(self, block: "KVCache") -> None:

@@ -174,7 +174,10 @@ class Layout(Struct, frozen=True):
         layers = {}
         for index in sorted(self.layers.keys() & other.layers.keys()):
             layer = self.layers[index]
-            if heads := overlap(layer.head_range, other.layers[index].head_range):
+            theirs = other.layers[index]
+            if layer.heads and (layer.first_head, layer.heads) == (theirs.first_head, theirs.heads):
+                layers[index] = layer
+            elif heads := overlap(layer.head_range, theirs.head_range):
                 layers[index] = replace(layer, first_head=heads.start, heads=len(heads))
             elif layer.states:
                 layers[index] = LayerLayout(states=layer.states)

@@ -43,7 +43,7 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 def bits_of(tensor: torch.Tensor) -> NDArray[Any]:
     """The tensor's bits as integers of the same shape. For a CPU tensor, the array shares its memory."""
-    return as_integers(tensor).cpu().numpy()
+    return as_integers(tensor if tensor.is_cpu else tensor.cpu()).numpy()
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

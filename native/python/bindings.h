@@ -25,6 +25,7 @@ inline void require(bool holds, const char* what) {
 
 void bind_coding(nb::module_& m);
 void bind_moves(nb::module_& m);
+void bind_output(nb::module_& m);
 void bind_transform(nb::module_& m);
 
 }  // namespace kvc

@@ -70,7 +70,7 @@ void bind_coding(nb::module_& m) {
     const auto runs = tables.runs(choices, lengths, symbols.size());
     return bytes_without_gil([&] {
       Bytes stream;
-      encode_symbols(symbols.data(), runs, kernel_named(kernel), stream);
+      encode_symbols(symbols.data(), runs, kMostSets, kernel_named(kernel), stream);
       return stream;
     });
   });
@@ -81,7 +81,7 @@ void bind_coding(nb::module_& m) {
          Array<const uint8_t> stream, Array<uint8_t> symbols) {
         const auto runs = tables.runs(choices, lengths, symbols.size());
         nb::gil_scoped_release released;
-        decode_symbols(view(stream), runs, kernel_named(kernel), symbols.data());
+        decode_symbols(view(stream), runs, kMostSets, kernel_named(kernel), symbols.data());
       },
       in("tables"), in("choices"), in("lengths"), in("kernel"), in("stream"), out("symbols"));
 

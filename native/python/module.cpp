@@ -13,5 +13,6 @@ NB_MODULE(_native, m) {
   m.def("has_products", [](const std::string& kernel) { return kvc::kernel_named(kernel).products != nullptr; });
   kvc::bind_coding(m);
   kvc::bind_moves(m);
+  kvc::bind_output(m);
   kvc::bind_transform(m);
 }

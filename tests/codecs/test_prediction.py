@@ -6,9 +6,8 @@ import torch
 from support.caches import MODEL, correlated_cache, noise_profile, random_floats, rms_error
 
 import kvcompress as kvc
-from kvcompress.codecs._native import WEIGHT_UNIT
 from kvcompress.codecs.transform.fitting import HeldBack, fit_profile
-from kvcompress.codecs.transform.prediction import Links, find_links
+from kvcompress.codecs.transform.prediction import WEIGHT_UNIT, Links, find_links
 from kvcompress.codecs.transform.profile_info import Calibration
 from kvcompress.codecs.transform.statistics import Statistics
 

@@ -51,18 +51,18 @@ def joined(runs):
     return [(table, sum(length for _, length in same)) for table, same in groupby(runs, lambda run: run[0])]
 
 
-def symbol_runs(stream, frequencies, runs):
-    states, found = list(struct.unpack("<32I", stream.read(128))), []
+def symbol_runs(stream, frequencies, runs, lanes=32):
+    states, found = list(struct.unpack(f"<{lanes}I", stream.read(4 * lanes))), []
     for table, length in runs:
         starts = [0, *accumulate(map(int, frequencies[table]))]
         found.append([])
         for i in range(length):
-            high, slot = divmod(states[i % 32], 65536)
+            high, slot = divmod(states[i % lanes], 65536)
             s = next(s for s in range(32) if starts[s] <= slot < starts[s + 1])
             x = (starts[s + 1] - starts[s]) * high + slot - starts[s]
-            states[i % 32] = x if x >= 65536 else x * 65536 + int.from_bytes(stream.read(2), "little")
+            states[i % lanes] = x if x >= 65536 else x * 65536 + int.from_bytes(stream.read(2), "little")
             found[-1].append(s)
-    assert states == [65536] * 32 and not stream.read()
+    assert states == [65536] * lanes and not stream.read()
     return found
 
 
@@ -114,7 +114,7 @@ def lossless(stream, parts):
     low, high = np.frombuffer(zstandard.decompress(section(stream)), np.uint8).reshape(2, -1, 32).astype(int)
     lengths = [tokens for heads, tokens, width in shapes for _ in range(heads * width)]
     runs = joined(zip(modes // 2, lengths, strict=True))
-    symbols = np.concatenate(symbol_runs(stream, low + 256 * high, runs))
+    symbols = np.concatenate(symbol_runs(stream, low + 256 * high, runs, 64))
     for (_, dtype, shape), (heads, tokens, width), rest in zip(parts, shapes, sections, strict=True):
         size, mantissa_bits = BYTES_AND_MANTISSA_BITS[dtype]
         s, symbols = np.split(symbols, [heads * width * tokens])

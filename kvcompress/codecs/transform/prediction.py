@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 
 from kvcompress.codecs import _native
-from kvcompress.codecs._native import MAX_LINKS, WEIGHT_UNIT
 from kvcompress.codecs.kernels import active_kernel, multiplies_natively
 from kvcompress.core.errors import FormatError
 from kvcompress.core.streams import uploaded
 
+MAX_LINKS, WEIGHT_UNIT, LOWEST_WEIGHT = _native.MAX_LINKS, _native.WEIGHT_UNIT, _native.LOWEST_WEIGHT
 # A link reaches no further than its span of this many tokens, which bounds the search.
 SPAN = 256
 

@@ -5,9 +5,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kvcompress.codecs._native import LOWEST_WEIGHT
 from kvcompress.codecs.payload import PayloadReader
-from kvcompress.codecs.transform.prediction import Links
+from kvcompress.codecs.transform.prediction import LOWEST_WEIGHT, Links
 from kvcompress.codecs.transform.rows import sink_count, vector_widths
 from kvcompress.codecs.transform.tables import sizes_of
 from kvcompress.core.errors import FormatError

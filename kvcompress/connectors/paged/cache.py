@@ -1,6 +1,6 @@
 """One rank's blocks, for all its layers: gathered into a `KVCache`, and scattered from one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -10,9 +10,16 @@ from kvcompress.core.cache import KVCache, Layer
 from kvcompress.core.dtypes import dtype_name
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.layout import Layout, ModelId, overlap, span
+from kvcompress.core.streams import finish_stream, has_streams
+from kvcompress.core.tensors import allocate
+from kvcompress.core.threads import map_in_threads, thread_count
 
 # One place for every layer, or one for each group of layers.
 Where = Place | Sequence[Place]
+_Job = tuple[PagedTensor, list[Move], torch.Tensor]
+
+# More than a frame, since frames have threads of their own.
+_WORTH_THREADS = 2**25
 
 
 class PagedCache:
@@ -36,7 +43,7 @@ class PagedCache:
 
     def shape(self, dtype: torch.dtype | None = None) -> Layout:
         """That of what `gather` gives, with no tokens."""
-        return self._gather(_Plans(None), range(0), dtype, torch.device("cpu"), wait=True).layout
+        return self._gather(_Plans(None), range(0), dtype, torch.device("cpu"), wait=False).layout
 
     def gather(
         self,
@@ -55,7 +62,6 @@ class PagedCache:
         """
         return self._gather(_Plans(where), range(start, end), dtype, torch.device(device or self.device), wait)
 
-    @torch.inference_mode()  # an engine's blocks may have been made under it
     def scatter(self, cache: KVCache, where: Where, start: int = 0, end: int | None = None) -> None:
         """Writes the cache's positions from `start` to `end`, for this rank's layers and heads."""
         if cache.layout.model and cache.layout.model.digest != self.model.digest:
@@ -73,23 +79,40 @@ class PagedCache:
             positions, moves = plans.of(index, layer, overlap(wanted, cache.layout.positions(index)))
             at = cache.layout.locate(index, heads, positions)
             writes += [(paged, moves, cache.layers[index].tensors[name][at]) for name, paged in layer.tensors.items()]
-        for paged, moves, values in writes:  # only once all are known to fit
-            paged.write(moves, values)
+        self._run(PagedTensor.write, writes)  # only once all are known to fit
 
-    @torch.no_grad()
     def _gather(
         self, plans: "_Plans", positions: range, dtype: torch.dtype | None, device: torch.device, wait: bool
     ) -> KVCache:
-        def read(paged: PagedTensor, moves: list[Move]) -> torch.Tensor:
-            own = paged.pages.dtype if paged.scale is None else torch.bfloat16
-            return paged.read(moves, dtype or own).to(device, non_blocking=not wait)
-
-        layers = {}
+        reads, kinds = [], []
         for index, layer in self.layers.items():
-            moves = plans.of(index, layer, positions)[1]
-            tensors = {name: read(paged, moves) for name, paged in layer.tensors.items()}
-            layers[index] = Layer(tensors, {}, layer.first_head, layer.total_heads, layer.window)
+            held, moves = plans.of(index, layer, positions)
+            for paged in layer.tensors.values():
+                own = paged.pages.dtype if paged.scale is None else torch.bfloat16
+                reads.append((paged, moves))
+                kinds.append(((paged.pages.shape[1], len(held), paged.pages.shape[3]), dtype or own))
+        tensors = list(allocate(kinds, device, pinned=has_streams(self.device) and device.type == "cpu"))
+        self._run(PagedTensor.read, [(*read, values) for read, values in zip(reads, tensors, strict=True)])
+        if wait:
+            finish_stream(self.device)
+        filled = iter(tensors)
+        layers = {
+            index: Layer(
+                {name: next(filled) for name in layer.tensors}, {}, layer.first_head, layer.total_heads, layer.window
+            )
+            for index, layer in self.layers.items()
+        }
         return KVCache(layers, start=positions.start, end=positions.stop, num_layers=self.num_layers, model=self.model)
+
+    def _run(self, copy: Callable[[PagedTensor, list[Move], torch.Tensor], object], jobs: list[_Job]) -> None:
+        @torch.inference_mode()  # an engine's blocks may have been made under it
+        def run(share: list[_Job]) -> None:
+            for job in share:
+                copy(*job)
+
+        is_large = self.device.type == "cpu" and sum(values.nbytes for *_, values in jobs) >= _WORTH_THREADS
+        threads = thread_count() if is_large else 1
+        list(map_in_threads(run, [jobs[first::threads] for first in range(threads)], threads))
 
 
 class _Plans:
@@ -101,7 +124,7 @@ class _Plans:
 
     def of(self, index: int, layer: PagedLayer, positions: range) -> tuple[range, list[Move]]:
         if self._where is None:
-            return positions, []
+            return range(0), []
         key = layer.group, layer.pages.shape, layer.pages.device, positions
         if key not in self._made:
             if not isinstance(self._where, Place) and layer.group >= len(self._where):

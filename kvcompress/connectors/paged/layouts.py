@@ -13,6 +13,7 @@ from kvcompress.codecs.kernels import active_kernel, casts_natively
 from kvcompress.connectors.paged.places import Move
 from kvcompress.core.dtypes import dtype_name
 from kvcompress.core.errors import InputError, UnsupportedError
+from kvcompress.core.streams import has_streams
 from kvcompress.core.tensors import as_integers, bits_of, rounded_to
 
 Pair = Sequence[torch.Tensor]
@@ -29,16 +30,17 @@ class PagedTensor(NamedTuple):
     scale: torch.Tensor | None = None
     channels: torch.Tensor | None = None
 
-    def read(self, moves: Sequence[Move], dtype: torch.dtype) -> torch.Tensor:
-        """A new `[heads, tokens, width]` tensor, on the engine's device."""
-        _, heads, _, width = self.pages.shape
-        is_plain = self.scale is None and self.channels is None and self._is_native(dtype)
-        shape = heads, moves[-1].tokens.stop if moves else 0, width
-        values = self.pages.new_empty(shape, dtype=dtype if is_plain else self.pages.dtype)
-        self._copy(moves, values, to_pages=False)
+    def read(self, moves: Sequence[Move], values: torch.Tensor) -> torch.Tensor:
+        """Fills and returns `[heads, tokens, width]`, of any float type and device. Work on a GPU is only queued."""
+        is_plain = self.scale is None and self.channels is None and values.device == self.pages.device
+        if is_plain and (values.dtype == self.pages.dtype or self._is_native(values.dtype)):
+            self._copy(moves, values, to_pages=False)
+            return values
+        self._copy(moves, stored := self.pages.new_empty(values.shape), to_pages=False)
         if self.channels is not None:
-            values = as_integers(values)[..., self.channels].view(values.dtype)
-        return rounded_to(values if self.scale is None else values.float() * self.scale, dtype)
+            stored = as_integers(stored)[..., self.channels].view(stored.dtype)
+        stored = rounded_to(stored if self.scale is None else stored.float() * self.scale, values.dtype)
+        return values.copy_(stored, non_blocking=has_streams(stored.device))
 
     def write(self, moves: Sequence[Move], values: torch.Tensor) -> None:
         """`values` is `[heads, tokens, width]`, of any float type and device."""

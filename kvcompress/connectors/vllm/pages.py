@@ -141,5 +141,7 @@ def _probe(backend: str, attention: Any, memory: torch.Tensor) -> None:
         return
     _, moves = Blocks([0]).moves(range(size), layer.pages)
     for paged, values in zip(layer.tensors.values(), written, strict=True):
-        if not (paged.read(moves, torch.float32) - values).norm() <= 0.2 * values.norm():  # fp8 rounds by less
+        if (
+            not (paged.read(moves, torch.empty_like(values)) - values).norm() <= 0.2 * values.norm()
+        ):  # fp8 rounds by less
             raise UnsupportedError(f"the attention backend {backend} does not write the {layout} layout in this vLLM")

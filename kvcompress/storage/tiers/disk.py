@@ -5,6 +5,7 @@ before forgetting it, so a writer that is killed leaves nothing uncounted.
 """
 
 import errno
+import io
 import os
 import sqlite3
 import stat
@@ -62,7 +63,8 @@ class DiskTier(Tier):
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         def read(key: str) -> bytes | None:
             try:
-                return Path(self._path(key)).read_bytes()
+                with io.FileIO(self._path(key)) as file:  # pathlib would take as long as the read
+                    return file.readall()
             except FileNotFoundError:
                 return None
             except OSError as error:

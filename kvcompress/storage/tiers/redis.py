@@ -64,8 +64,8 @@ class RedisTier(Tier):
 
         expiry = ("PX", round(self._ttl * 1000)) if self._ttl else ()
         values = {key: value for key, value in writes if value is not None}
-        sets = [
-            ("SET", key, value, *(() if is_pinned(key) else expiry))
+        sets = [  # the client sends a view as it is, but copies bytes several times
+            ("SET", key, memoryview(value), *(() if is_pinned(key) else expiry))
             for key, value in values.items()
             if key not in victims
         ]

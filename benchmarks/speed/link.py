@@ -1,0 +1,76 @@
+"""Restoring from Redis through a rate-limited loopback proxy, compressed and not."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import get_context
+from typing import Any
+
+import numpy as np
+
+import kvcompress as kvc
+from benchmarks.speed.measuring import Row, faster, figure, take_turns
+from benchmarks.speed.workload import Workload
+
+GBITS = (0.5, 1, 2, 4, 8)
+_CHUNK = 2**18
+# A link that has been idle, or a sleep that overran, is made up for by at most this many seconds.
+_BURST = 0.002
+
+
+def relay(source: socket.socket, target: socket.socket, gbits: Any) -> None:
+    free_at, buffer = 0.0, memoryview(bytearray(_CHUNK))
+    with suppress(OSError):
+        while size := source.recv_into(buffer):
+            free_at = max(free_at, time.monotonic() - _BURST) + 8 * size / (gbits.value * 1e9)
+            time.sleep(max(free_at - time.monotonic(), 0))
+            target.sendall(buffer[:size])
+    target.close()
+
+
+def proxy(listener: socket.socket, port: int, gbits: Any) -> None:
+    while True:
+        ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+        for source, target in (ends, ends[::-1]):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=relay, args=(source, target, gbits), daemon=True).start()
+
+
+@contextmanager
+def slow_link(port: int) -> Iterator[tuple[str, Any]]:
+    """The URL, and the link's speed to set."""
+    context = get_context("spawn")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        process = context.Process(target=proxy, args=(listener, port, gbits := context.Value("d", GBITS[-1])))
+        process.start()
+        try:
+            yield f"redis://127.0.0.1:{listener.getsockname()[1]}/0", gbits
+        finally:
+            process.kill()
+
+
+def measure(workload: Workload) -> Iterator[Row]:
+    cache, rows = workload.cache(), []
+    with workload.redis() as server, slow_link(server.port) as (url, gbits):
+
+        def restorer(codec: str) -> Any:
+            store = kvc.Store(f"{url}?prefix={codec}", codec, profile=workload.profile(), timeout=60)
+            store.put(cache)
+            store.flush()
+
+            def restore() -> None:
+                assert store.get(kvc.Namespace.of(cache.layout), cache.token_ids).tokens == cache.tokens
+
+            return restore
+
+        restorers = restorer("transform"), restorer("none")
+        for gbits.value in GBITS:
+            work = f"Restoring `transform` over {gbits.value:g} Gbit/s"
+            rows.append(faster(work, "the uncompressed cache", *take_turns(workload.turns, *restorers), None))
+    yield rows[GBITS.index(1)]
+    gains = np.log([row.figure for row in rows])
+    tie = float(np.exp(np.interp(0, np.maximum.accumulate(-gains), np.log(GBITS))))
+    note = "interpolated" if gains[0] > 0 > gains[-1] else "or beyond: it is the end of the speeds tried"
+    yield figure("The link speed at which they tie", "the uncompressed cache", tie, "Gbit/s", note=note)
