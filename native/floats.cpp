@@ -72,7 +72,8 @@ uint8_t classify(uint8_t* symbols, size_t tokens, uint32_t* counts) {
 }
 
 // One tensor's floats as unsigned integers, worked on a head at a time so that the scratch stays in cache.
-template <class Word>
+// Shifts are constants wherever they can be: for others the compiler widens the words first.
+template <class Word, unsigned MantissaBits>
 class Splitter {
  public:
   explicit Splitter(const Floats& floats)
@@ -82,7 +83,7 @@ class Splitter {
 
   Bytes split(uint8_t* symbols, uint8_t* pivots, uint8_t* modes, uint32_t* counts) {
     const unsigned unused = unused_low_bits();
-    const size_t head_bytes = mantissa_size(count_, floats_.mantissa_bits - unused);
+    const size_t head_bytes = mantissa_size(count_, MantissaBits - unused);
     Bytes rest(1 + floats_.heads * head_bytes), escapes;
     rest[0] = uint8_t(unused);
     for (size_t h = 0; h < floats_.heads; ++h, pivots += floats_.width) {
@@ -98,8 +99,8 @@ class Splitter {
 
   void join(const uint8_t* symbols, const uint8_t* pivots, const uint8_t* modes, ByteView rest) {
     const unsigned unused = rest.empty() ? ~0u : rest[0];
-    if (unused > floats_.mantissa_bits) throw DamagedStream("the mantissas have no valid width");
-    const size_t head_bytes = mantissa_size(count_, floats_.mantissa_bits - unused);
+    if (unused > MantissaBits) throw DamagedStream("the mantissas have no valid width");
+    const size_t head_bytes = mantissa_size(count_, MantissaBits - unused);
     if (rest.size() < 1 + floats_.heads * head_bytes) throw DamagedStream("the mantissas are cut short");
     ByteView escapes = rest.subspan(1 + floats_.heads * head_bytes);
     for (size_t h = 0; h < floats_.heads; ++h) {
@@ -123,26 +124,28 @@ class Splitter {
     Word any = 0;
     for (size_t h = 0; h < floats_.heads && !(any & 1); ++h)
       for (const Word value : std::span(head(h), count_)) any |= value;
-    return std::min<unsigned>(std::countr_zero(any), floats_.mantissa_bits);
+    return std::min<unsigned>(std::countr_zero(any), MantissaBits);
   }
 
   void write_mantissas(const Word* __restrict values, unsigned low, uint8_t* out) {
     const size_t count = count_;
-    for (; low < floats_.mantissa_bits; low += 8, out += count) {
-      const unsigned bits = std::min(8u, floats_.mantissa_bits - low);
+    for (; low < MantissaBits; low += 8, out += count) {
+      const unsigned bits = std::min(8u, MantissaBits - low);
       uint8_t* __restrict plane = bits == 8 ? out : plane_.data();
-      for (size_t i = 0; i < count; ++i) plane[i] = uint8_t(values[i] >> (low & kSignBit));
+      if (low == 0) std::copy_n(values, count, plane);
+      else for (size_t i = 0; i < count; ++i) plane[i] = uint8_t(values[i] >> (low & kSignBit));
       if (bits < 8) pack_bits(plane, count, bits, out);
     }
   }
 
   void read_mantissas(const uint8_t* in, unsigned low, Word* __restrict values) {
     const size_t count = count_;
-    for (; low < floats_.mantissa_bits; low += 8) {
-      const unsigned bits = std::min(8u, floats_.mantissa_bits - low);
+    for (; low < MantissaBits; low += 8) {
+      const unsigned bits = std::min(8u, MantissaBits - low);
       if (bits < 8) unpack_bits(in, count, bits, plane_.data());
       const uint8_t* __restrict plane = bits == 8 ? in : plane_.data();
-      for (size_t i = 0; i < count; ++i) values[i] |= Word(Word(plane[i]) << (low & kSignBit));
+      if (low == 0) for (size_t i = 0; i < count; ++i) values[i] |= plane[i];
+      else for (size_t i = 0; i < count; ++i) values[i] |= Word(Word(plane[i]) << (low & kSignBit));
       if (bits == 8) in += count;
     }
   }
@@ -155,14 +158,13 @@ class Splitter {
   // Leaves the symbols in `symbols_`, as [tokens, width].
   void write_symbols(const Word* __restrict values, uint8_t* channel_pivots, Bytes& escapes) {
     const size_t count = count_, width = floats_.width;
-    const unsigned shift = floats_.mantissa_bits & kSignBit;
     uint8_t *__restrict exponents = plane_.data(), *__restrict symbols = symbols_.data();
     uint8_t* pivots = pivots_.data();
     std::fill_n(pivots, chunk_, 0);
     for (size_t at = 0; at < count; at += chunk_) {
 #pragma GCC ivdep
       for (size_t i = 0, size = std::min(chunk_, count - at); i < size; ++i) {
-        exponents[at + i] = uint8_t(Word(values[at + i] & kMagnitude) >> shift);
+        exponents[at + i] = uint8_t(Word(values[at + i] & kMagnitude) >> MantissaBits);
         symbols[at + i] = uint8_t(values[at + i] >> kSignBit);
         pivots[i] = std::max(pivots[i], exponents[at + i]);
       }
@@ -186,13 +188,12 @@ class Splitter {
 
   // Takes the symbols from `symbols_`.
   void read_symbols(const uint8_t* channel_pivots, const uint8_t* modes, ByteView& escapes, Word* values) {
-    const unsigned shift = floats_.mantissa_bits & kSignBit;
     std::copy_n(channel_pivots, floats_.width, pivots_.begin());
     std::copy_n(modes, floats_.width, flips_.begin());
     repeat_rows(pivots_);
     repeat_rows(flips_);
-    const auto word = [shift](uint8_t sign, uint8_t exponent) {
-      return Word(Word(Word(sign) << kSignBit) | (Word(Word(exponent) << shift) & kMagnitude));
+    const auto word = [](uint8_t sign, uint8_t exponent) {
+      return Word(Word(Word(sign) << kSignBit) | (Word(Word(exponent) << MantissaBits) & kMagnitude));
     };
     for (size_t at = 0; at < count_; at += chunk_, values += chunk_) {
       const size_t size = std::min(chunk_, count_ - at);
@@ -228,15 +229,15 @@ class Splitter {
 
 template <class Work>
 auto with_splitter(const Kernel& kernel, const Floats& floats, Work work) {
-  const int exponent_bits = int(8 * floats.bytes_each) - 1 - int(std::min(floats.mantissa_bits, 64u));
-  if (exponent_bits < 1 || exponent_bits > 8) throw std::invalid_argument("an exponent must have 1 to 8 bits");
   if (!floats.tokens || !floats.width) throw std::invalid_argument("there are no floats to code");
-  switch (floats.bytes_each) {
-    case 1: return vectorised(kernel, [&] { return work(Splitter<uint8_t>(floats)); });
-    case 2: return vectorised(kernel, [&] { return work(Splitter<uint16_t>(floats)); });
-    case 4: return vectorised(kernel, [&] { return work(Splitter<uint32_t>(floats)); });
-    default: throw std::invalid_argument("a float must have 1, 2 or 4 bytes");
-  }
+  const auto with = [&](auto&& splitter) { return vectorised(kernel, [&] { return work(splitter); }); };
+  const auto is = [&](unsigned bytes, unsigned bits) { return floats.bytes_each == bytes && floats.mantissa_bits == bits; };
+  if (is(1, 2)) return with(Splitter<uint8_t, 2>(floats));
+  if (is(1, 3)) return with(Splitter<uint8_t, 3>(floats));
+  if (is(2, 7)) return with(Splitter<uint16_t, 7>(floats));
+  if (is(2, 10)) return with(Splitter<uint16_t, 10>(floats));
+  if (is(4, 23)) return with(Splitter<uint32_t, 23>(floats));
+  throw std::invalid_argument("no known float has that size and mantissa");
 }
 
 }  // namespace
