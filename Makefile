@@ -9,7 +9,7 @@ NATIVE := $(wildcard native/*.* native/python/*)
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: setup demo test lint test-oldest test-vllm sanitize
+.PHONY: setup demo test lint test-oldest test-vllm test-package sanitize benchmark
 setup: .venv/installed
 
 demo: setup
@@ -31,9 +31,16 @@ test-oldest: setup .venv/oldest/installed
 test-vllm: setup .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/in_vllm
 
+test-package: setup
+	tests/package.sh
+
+# As in: make benchmark ARGS='--text FILE'
+benchmark: .venv-vllm/peers
+	PYTHONPATH=tests .venv-vllm/bin/python -m benchmarks.speed $(ARGS)
+
 sanitize:
 	mkdir -p build
-	$(CXX) -std=c++20 -O2 -g -fsanitize=address,undefined -fno-sanitize-recover=all -Inative -o build/garble \
+	$(CXX) -std=c++20 -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -Inative -o build/garble \
 		tests/native/garble.cpp $(wildcard native/*.cpp)
 	build/garble
 
@@ -52,4 +59,11 @@ sanitize:
 	.venv-vllm/bin/pip install --quiet --no-compile '$(TORCH)'
 	.venv-vllm/bin/pip install --quiet --no-compile '$(VLLM)' --editable . hypothesis peft pytest
 	.venv-vllm/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec triton  # builds for CUDA
+	touch $@
+
+# LMCache's own requirements would bring CUDA.
+.venv-vllm/peers: .venv-vllm/installed
+	.venv-vllm/bin/pip install --quiet zipnn==0.5.4 constriction aiofile aiofiles caio nvtx sortedcontainers \
+		opentelemetry-exporter-prometheus
+	.venv-vllm/bin/pip install --quiet --no-deps lmcache==0.5.7.post1
 	touch $@

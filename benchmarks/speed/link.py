@@ -4,7 +4,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import get_context
 from typing import Any
 
@@ -53,10 +53,12 @@ def slow_link(port: int) -> Iterator[tuple[str, Any]]:
 
 def measure(workload: Workload) -> Iterator[Row]:
     cache, rows = workload.cache(), []
-    with workload.redis() as server, slow_link(server.port) as (url, gbits):
+    with workload.redis() as server, slow_link(server.port) as (url, gbits), ExitStack() as stores:
 
         def restorer(codec: str) -> Any:
-            store = kvc.Store(f"{url}?prefix={codec}", codec, profile=workload.profile(), timeout=60)
+            store = stores.enter_context(
+                kvc.Store(f"{url}?prefix={codec}", codec, profile=workload.profile(), timeout=60)
+            )
             store.put(cache)
             store.flush()
 

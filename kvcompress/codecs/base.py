@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from kvcompress.core.layout import Layout
 
 _LAYERS_PER_GROUP = 8
+# Above what Zstandard and our entropy coder reach on zeros.
+_GREATEST_RATIO = 2**16
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -73,6 +75,10 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, payload: memoryview, layout: Layout, device: torch.device) -> KVCache:
         """The block that `layout` describes, on `device`. Raises `FormatError` for bytes that it did not write."""
+
+    def least_bytes(self, layout: Layout) -> int:
+        """No payload for this block is shorter. One that is, is refused before anything is allocated for it."""
+        return layout.nbytes // _GREATEST_RATIO
 
     def encode_pieces(self, block: KVCache) -> list[Buffer]:
         """`encode`'s bytes before they are joined. They may be views of the block."""

@@ -22,6 +22,7 @@ from kvcompress.codecs.frames import (
     decode_frame_into,
     encode_frames,
     representation_of,
+    require_backing,
 )
 from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for
 from kvcompress.codecs.transform.profile_home import ProfileLike
@@ -32,6 +33,8 @@ from kvcompress.core.threads import map_in_threads
 
 Result = TypeVar("Result")
 
+# A file that declares more than this is read through once before its cache is allocated.
+_TRUSTED_RATIO = 4
 _CPU = torch.device("cpu")
 
 
@@ -107,6 +110,10 @@ def assemble(
     container: Container, decoder: FrameDecoder, device: torch.device | str, part: Layout | None = None
 ) -> KVCache:
     """The file's cache, or the layers and heads of it that `part` has."""
+    if container.layout.nbytes > _TRUSTED_RATIO * container.stored_bytes:
+        for number, frame in enumerate(container.frames()):
+            with container.naming(f"frame {number}"):
+                require_backing(frame, decoder.codec(frame.representation))
     cache = KVCache.empty(part or container.layout, token_ids_of(container), device)
     for _ in _for_frames(container, decoder, torch.device(device), partial(decode_frame_into, target=cache)):
         pass

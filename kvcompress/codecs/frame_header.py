@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.records import Pieces, Record, record_pieces
+from kvcompress.core import limits
 from kvcompress.core.errors import FormatError, InputError
 from kvcompress.core.layout import Count, LayerLayout, Layout
 
@@ -36,6 +37,8 @@ class PackedLayout(Struct, frozen=True, array_like=True):
         return cls(layout.start, layout.end, layout.num_layers, [(found, kind) for kind, found in indices.items()])
 
     def unpack(self) -> Layout:
+        if sum(len(indices) for indices, _ in self.kinds) > limits.LAYERS:
+            raise FormatError(f"its header lists more than the limit of {limits.LAYERS:,} layers")
         layers = {index: kind for indices, kind in self.kinds for index in indices}
         if len(layers) != sum(len(indices) for indices, _ in self.kinds):
             raise FormatError("its header lists a layer twice")
@@ -68,6 +71,8 @@ class Frame(NamedTuple):
                 raise FormatError("its layers do not match its positions")
         if not layout.layers:
             raise FormatError("it holds no layers")
+        if layout.nbytes > limits.FRAME_BYTES:
+            raise FormatError(f"it declares {layout.nbytes:,} bytes, more than the limit of {limits.FRAME_BYTES:,}")
         return cls(header.representation, layout, payload, len(record.data))
 
 

@@ -12,6 +12,7 @@ from kvcompress.codecs.lossless import LosslessCodec
 from kvcompress.codecs.records import Pieces
 from kvcompress.codecs.registry import parse_spec
 from kvcompress.codecs.transform.profile_home import ProfileLike, profile_with_id
+from kvcompress.core import limits
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.errors import FormatError, InputError, MismatchError, UnsupportedError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout
@@ -65,6 +66,8 @@ def encode_frame(block: KVCache, codec: Codec) -> Pieces:
     """`block` is one part of `plan_frames`. State is kept exactly, whatever the codec."""
     if not block.tokens:
         codec = LosslessCodec()
+    if block.nbytes > limits.FRAME_BYTES:
+        raise InputError("a frame would pass 4 GiB; use fewer tokens per frame")
     if codec.lossy:
         _require_finite(block, codec)
     return pack_frame(representation_of(codec, block.layout.lossy), block.layout, *codec.encode_pieces(block))
@@ -83,6 +86,7 @@ def _require_finite(block: KVCache, codec: Codec) -> None:
 
 def decode_frame(frame: Frame, codec: Codec, device: torch.device, only: Layout | None = None) -> KVCache:
     """`codec` is the one that the frame names. `only` limits the result to its layers and heads."""
+    require_backing(frame, codec)
     layout = _decoded_layout(frame, codec)
     _fill(frame, codec, block := KVCache.empty(layout if only is None else layout.shared_with(only), device=device))
     return block
@@ -92,10 +96,23 @@ def decode_frame_into(frame: Frame, codec: Codec, target: KVCache) -> None:
     """Sets whatever layers, heads and positions `target` shares with the frame."""
     part, held = frame.layout.shared_with(target.layout), target.layout
     if part.tokens and part.end <= held.end and all(held.positions(i).start <= part.start for i in part.layers):
+        require_backing(frame, codec)
         _fill(frame, codec, target.read(part))
     else:
         with torch.inference_mode():
             target.write(decode_frame(frame, codec, target.device, held))
+
+
+def require_backing(frame: Frame, codec: Codec) -> None:
+    """Raises unless its payload could hold what it declares."""
+    try:
+        least = codec.least_bytes(frame.layout)
+    except MismatchError as error:
+        raise FormatError(f"it does not fit its own codec: {error}") from None
+    if len(frame.payload) < least:
+        raise FormatError(
+            f"it declares {frame.layout.nbytes:,} bytes, which a payload of {len(frame.payload):,} cannot hold"
+        )
 
 
 def _decoded_layout(frame: Frame, codec: Codec) -> Layout:
@@ -103,12 +120,9 @@ def _decoded_layout(frame: Frame, codec: Codec) -> Layout:
 
 
 def _fill(frame: Frame, codec: Codec, block: KVCache) -> None:
-    try:
-        if block.layers:
-            with torch.inference_mode():  # the block may have been made under it, on another thread
-                codec.decode_into(frame.payload, _decoded_layout(frame, codec), block)
-    except MismatchError as error:
-        raise FormatError(f"it does not fit its own profile: {error}") from None
+    if block.layers:
+        with torch.inference_mode():  # the block may have been made under it, on another thread
+            codec.decode_into(frame.payload, _decoded_layout(frame, codec), block)
 
 
 class FrameDecoder:

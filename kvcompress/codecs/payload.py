@@ -12,6 +12,7 @@ from kvcompress.codecs.entropy import MAX_SYMBOLS, Buffer
 from kvcompress.core.errors import FormatError
 
 _LENGTH = struct.Struct("<I")
+_ZSTD_GREATEST_RATIO = 2**15  # 4 bytes for a block of 128 KiB
 
 
 def section(data: bytes) -> list[bytes]:
@@ -66,7 +67,7 @@ def deflate(data: bytes) -> bytes:
 
 def inflate(data: Buffer, max_size: int) -> bytes:
     try:
-        if not 0 <= zstandard.frame_content_size(data) <= max_size:
+        if not 0 <= zstandard.frame_content_size(data) <= min(max_size, len(data) * _ZSTD_GREATEST_RATIO):
             raise FormatError("its side data declares an impossible size")
         return _contexts.decompressor.decompress(data, allow_extra_data=False)
     except zstandard.ZstdError as error:

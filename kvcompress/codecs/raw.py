@@ -17,6 +17,9 @@ from kvcompress.core.tensors import bits_of
 class RawCodec(DirectCodec):
     name = "none"
 
+    def least_bytes(self, layout: Layout) -> int:
+        return layout.nbytes
+
     def encode_pieces(self, block: KVCache) -> list[Buffer]:
         pieces: list[Buffer] = []
         for words in map(bits_of, block.parts()):

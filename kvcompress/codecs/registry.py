@@ -57,7 +57,7 @@ def parse_spec(text: str) -> CodecSpec:
         options[key] = value
     try:
         return CodecSpec(codec_type, msgspec.convert(options, codec_type.settings_type, strict=False))
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise UsageError(f"codec {text!r}: {error}".replace("`$.", "`")) from None
 
 

@@ -29,6 +29,9 @@ class TensorwiseCodec(Codec):
     @abstractmethod
     def decode_tensor(self, name: str, reader: PayloadReader, shape: Shape) -> torch.Tensor: ...
 
+    def least_bytes(self, layout: Layout) -> int:
+        return layout.values // 8
+
     def encode(self, block: KVCache) -> bytes:
         tensors = (named for layer in block.layers.values() for named in sorted(layer.tensors.items()))
         return b"".join(piece for name, tensor in tensors for piece in self.encode_tensor(name, tensor.cpu().double()))

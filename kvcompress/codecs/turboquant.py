@@ -20,9 +20,13 @@ from kvcompress.codecs.tensorwise import (
     read_scales,
     scale_above,
 )
+from kvcompress.core.errors import MismatchError
+from kvcompress.core.layout import Layout
 
 # Part of the format: a decoder must arrive at the same codebook.
 _GRID, _ROUNDS = 2**16, 200
+# A rotation's size goes with the square of the width.
+_WIDEST = 1024
 
 
 class TurboQuantSettings(Settings, frozen=True):
@@ -33,6 +37,15 @@ class TurboQuantSettings(Settings, frozen=True):
 class TurboQuantCodec(TensorwiseCodec):
     name = "turboquant"
     settings_type = TurboQuantSettings
+
+    def layer_groups(self, layout: Layout) -> list[tuple[int, ...]]:
+        if any(tensor.width > _WIDEST for layer in layout.layers.values() for tensor in layer.tensors):
+            raise MismatchError(f"turboquant takes heads of at most {_WIDEST} channels")
+        return super().layer_groups(layout)
+
+    def least_bytes(self, layout: Layout) -> int:
+        self.layer_groups(layout)
+        return super().least_bytes(layout)
 
     def encode_tensor(self, name: str, values: torch.Tensor) -> list[bytes]:
         width, bits = values.shape[2], self.settings.bits

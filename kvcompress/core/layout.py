@@ -7,8 +7,10 @@ from typing import Annotated, Self
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from kvcompress.core import limits
 from kvcompress.core.dtypes import FLOAT_TYPES
 from kvcompress.core.errors import InputError, UnsupportedError
+from kvcompress.core.limits import require_within
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -60,11 +62,19 @@ class TensorLayout(_Floats, frozen=True):
 
     width: Size
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(self.width, limits.WIDTH, "channels in a head")
+
 
 class StateLayout(_Floats, frozen=True):
     """A tensor whose size does not depend on the number of tokens."""
 
     shape: tuple[Size, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(len(self.shape), limits.STATE_AXES, "axes of a state")
 
 
 class LayerLayout(Struct, frozen=True, array_like=True):
@@ -79,11 +89,13 @@ class LayerLayout(Struct, frozen=True, array_like=True):
     window: Size | None = None
 
     def __post_init__(self) -> None:
+        require_within(self.total_heads, limits.HEADS, "heads")
         if self.first_head < 0 or self.first_head + self.heads > self.total_heads:
             raise InputError(f"heads {span(self.head_range)} are not among a layer's {self.total_heads}")
         if self.tensors and not self.heads:
             raise InputError("a layer's tensors have no heads")
         for parts in (self.tensors, self.states):
+            require_within(len(parts), limits.TENSORS, "tensors in a layer")
             if len({part.name for part in parts}) < len(parts):
                 raise InputError("a layer has two tensors of one name")
 
@@ -131,6 +143,8 @@ class Layout(Struct, frozen=True):
     notes: dict[str, str] = {}
 
     def __post_init__(self) -> None:
+        require_within(self.end, limits.POSITIONS, "positions")
+        require_within(self.num_layers, limits.LAYERS, "layers")
         if not 0 <= self.start <= self.end:
             raise InputError(f"positions {self.start} to {self.end} are not a range")
         for index, layer in self.layers.items():
@@ -142,6 +156,13 @@ class Layout(Struct, frozen=True):
     @property
     def tokens(self) -> int:
         return self.end - self.start
+
+    @property
+    def values(self) -> int:
+        layers = self.layers.values()
+        return sum(
+            layer.tokens * layer.row_width + sum(prod(state.shape) for state in layer.states) for layer in layers
+        )
 
     @property
     def nbytes(self) -> int:

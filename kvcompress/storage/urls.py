@@ -77,7 +77,7 @@ def parse_url(given: PathLike) -> TierUrl:
                 "a store must be a folder or a URL such as redis://host:6379/0; begin an odd folder with ./"
             )
         path, _, query = given.partition("?")
-        given, scheme = f"file:{quote(path)}?{query}", None
+        given, scheme = f"file:{quote(path, errors='replace')}?{query}", None
 
     try:
         parts = urlsplit(given)

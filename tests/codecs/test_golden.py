@@ -1,11 +1,12 @@
 """Files that users have stored must open for ever, and docs/format.md must describe them."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support.caches import BASELINES, assert_identical, assert_same_layout, odd_cache
+from support.caches import BASELINES, assert_identical, assert_same_layout, odd_cache, rms_error
 from support.reference_decoder import decode_file
 
 import kvcompress as kvc
@@ -43,6 +44,17 @@ def test_golden_files_open(folder, kernel, monkeypatch):
 def test_golden_files_of_the_baselines_open(folder, name):
     restored, expected = kvc.load(folder / f"{name}.kvc"), kvc.load_dump(folder / f"{name}.safetensors")
     torch.testing.assert_close(list(restored.parts()), list(expected.parts()))
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_the_golden_store_hits_and_takes_more(folder, tmp_path, home):
+    cache, copy = kvc.load_dump(folder / "stored.safetensors"), shutil.copytree(folder / "store", tmp_path / "store")
+    with kvc.Store(copy, "transform:step=0.05") as store:  # whose profile only the store has
+        assert_identical(store.get(kvc.Namespace.of(cache.layout), cache.token_ids), cache)
+        lossy = store.get(kvc.Namespace.of(cache.layout, salt="a tenant"), cache.token_ids)
+        assert lossy.layout.lossy and lossy.tokens == 260 and rms_error(lossy, cache) < 0.02
+        store.put(cache, another := kvc.Namespace.of(cache.layout, salt="another"))
+        assert store.get(another, cache.token_ids).tokens == 260 and not store.stats().tiers[0].errors
 
 
 @pytest.mark.parametrize("codec", ["none", "lossless", "transform"])

@@ -4,6 +4,7 @@ A released version's files are never made again.
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -31,3 +32,12 @@ kvc.save_dump(kvc.load(folder / "transform.kvc", profile=profile), folder / "tra
 for name, spec in BASELINES.items():
     kvc.save(correlated_cache(12), folder / f"{name}.kvc", spec)
     kvc.save_dump(kvc.load(folder / f"{name}.kvc"), folder / f"{name}.safetensors")
+
+cache = correlated_cache(260)
+kvc.save_dump(cache, folder / "stored.safetensors")
+for codec, salt in (("lossless", None), ("transform:step=0.05", "a tenant")):
+    with kvc.Store(folder / "store", codec, profile=profile) as store:
+        namespace = replace(kvc.Namespace.of(cache.layout), salt=salt)
+        store.put(cache.select(end=257), namespace)
+        store.put(cache, namespace)  # extends the short entry by a frame
+(folder / "store" / "kvcompress" / "lock").unlink(missing_ok=True)

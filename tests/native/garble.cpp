@@ -1,11 +1,16 @@
 // Round trips and garbled streams through every kernel, in buffers of exact size, for the sanitizers to watch.
+// Its arguments are the number of rounds and a seed.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <numeric>
 #include <optional>
 #include <random>
 
 #include "floats.h"
 #include "integers.h"
+#include "moves.h"
+#include "products.h"
 
 using namespace kvc;
 
@@ -64,6 +69,83 @@ void try_integers() {
   }
 }
 
+void try_symbols() {
+  const Table tables[] = {random_table(), random_table()};
+  std::vector<Run> runs(below(5));
+  Bytes symbols, stream;
+  for (Run& run : runs) {
+    run = {&tables[below(2)], below(300)};
+    for (size_t i = 0; i < run.length; ++i) symbols.push_back(uint8_t(below(run.table->size)));
+  }
+  encode_symbols(symbols.data(), runs, kMostSets, any_kernel(), stream);
+  Bytes copy(symbols.size());
+  decode_symbols(stream, runs, kMostSets, any_kernel(), copy.data());
+  require(copy == symbols, "symbols come back");
+  try {
+    decode_symbols(garbled(stream), runs, kMostSets, any_kernel(), copy.data());
+  } catch (const DamagedStream&) {
+  }
+}
+
+// Mostly ordinary values, but some with any bits at all.
+std::vector<float> random_floats(size_t count) {
+  std::vector<float> values(count);
+  const bool is_wild = below(4) == 0;
+  for (float& value : values)
+    value = is_wild && below(9) == 0 ? std::bit_cast<float>(uint32_t(random_bits())) : float(below(2001)) / 100 - 10;
+  return values;
+}
+
+bool same_bits(const std::vector<float>& first, const std::vector<float>& second) {
+  return std::ranges::equal(first, second, [](float a, float b) { return a == b || (a != a && b != b); });
+}
+
+void try_transform() {
+  const size_t tokens = below(below(8) ? 15 : 80), inputs = 1 + below(30), outputs = 1 + below(140);
+  const auto weights = random_floats(outputs * inputs), values = random_floats(tokens * inputs);
+  const auto steps = random_floats(tokens), mean = random_floats(outputs), gram = random_floats(tokens * tokens);
+  std::vector<int64_t> sources(tokens * kMaxLinks), eighths(sources.size()), order(tokens);
+  find_links(any_kernel(), gram.data(), gram.data(), steps.data(), tokens, 0.01f, sources.data(), eighths.data());
+  for (size_t link = 0; link < sources.size(); ++link)
+    require(!eighths[link] || size_t(sources[link]) < link / kMaxLinks, "links go to earlier tokens");
+
+  const Links links{sources.data(), eighths.data()};
+  std::vector<int32_t> integers(values.size());
+  std::vector<float> sizes(tokens), sums(inputs), first[2];
+  round_predicted(any_kernel(), values.data(), tokens, inputs, steps.data(), links, weights.data(),
+                  {integers.data(), sizes.data(), sums.data()});
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, random_bits);
+  const int64_t cut = int64_t(below(tokens + 1)), classes[] = {cut, 0, int64_t(tokens) - cut};
+  for (const Kernel* kernel : available_kernels()) {
+    if (!kernel->products) continue;
+    std::vector<float> dense(tokens * outputs), sparse(dense.size());
+    DenseWeights(*kernel, weights.data(), outputs, inputs).multiply(*kernel, values.data(), tokens, dense.data());
+    SparseWeights(*kernel, weights.data(), outputs, inputs)
+        .synthesise(*kernel, {integers.data(), classes, order}, steps.data(), links, mean.data(), sparse.data());
+    if (first[0].empty()) first[0] = dense, first[1] = sparse;
+    require(same_bits(dense, first[0]) && same_bits(sparse, first[1]), "kernels multiply alike");
+  }
+}
+
+void try_moves() {
+  const ptrdiff_t heads = 1 + below(2), tokens = 1 + below(70), width = 2 + below(70);
+  std::vector<uint16_t> original(heads * tokens * width), copy(original.size());
+  for (uint16_t& word : original) word = uint16_t(below(0x7F00));
+  std::vector<uint32_t> wide(original.size());
+  const auto view = [&](auto& words, bool transposed) {
+    return View{words.data(), sizeof words[0], {heads, tokens, width}, {tokens * width, transposed ? 1 : width, transposed ? tokens : 1}};
+  };
+  const bool transposed = below(2);
+  copy_values(any_kernel(), view(original, false), view(wide, transposed));
+  copy_values(any_kernel(), view(wide, transposed), view(copy, false));
+  require(copy == original, "values come back");
+  const size_t pairs = below(width / 2 + 1);
+  const auto turns = random_floats(tokens * pairs);
+  rotate_values(any_kernel(), view(wide, false), view(copy, false),
+                {turns.data(), turns.data(), pairs, below(width - 2 * pairs + 1), below(2) == 0, false});
+}
+
 void try_floats() {
   constexpr unsigned kinds[][2] = {{1, 2}, {1, 3}, {2, 7}, {2, 10}, {4, 23}};
   const auto [bytes_each, mantissa_bits] = kinds[below(5)];
@@ -88,11 +170,10 @@ void try_floats() {
 
 }  // namespace
 
-int main() {
-  constexpr int kRounds = 20000;
-  for (int round = 0; round < kRounds; ++round) {
-    try_integers();
-    try_floats();
-  }
-  std::printf("%d rounds on %zu kernels: no fault\n", kRounds, available_kernels().size());
+int main(int count, char** arguments) {
+  const int rounds = count > 1 ? std::atoi(arguments[1]) : 8000;
+  if (count > 2) random_bits.seed(unsigned(std::atoi(arguments[2])));
+  for (int round = 0; round < rounds; ++round)
+    for (const auto attempt : {try_integers, try_symbols, try_floats, try_transform, try_moves}) attempt();
+  std::printf("%d rounds on %zu kernels: no fault\n", rounds, available_kernels().size());
 }

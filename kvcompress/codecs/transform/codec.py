@@ -88,6 +88,10 @@ class TransformCodec(DirectCodec):
     def prepare(self, part: Layout, device: torch.device) -> None:
         prepare(self.profile, part, device)
 
+    def least_bytes(self, layout: Layout) -> int:
+        self._group_of(layout)  # so the profile bounds the width
+        return min(layout.tokens, super().least_bytes(layout))
+
     def runs_natively(self, device: torch.device) -> bool:
         return multiplies_natively(device)
 

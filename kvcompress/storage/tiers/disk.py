@@ -35,7 +35,12 @@ class DiskTier(Tier):
         url.forbid_address()
         if not url.path:
             raise url.error("it needs a folder, as in file:///var/kv")
-        self._root = Path(url.path).expanduser().absolute()
+        try:
+            if b"\0" in os.fsencode(url.path):
+                raise ValueError("it has a NUL character")
+            self._root = Path(url.path).expanduser().absolute()
+        except (ValueError, RuntimeError) as error:  # the second is for an unknown user's home
+            raise url.error(f"that cannot be a folder's name: {error}") from None
         if not next(path for path in (self._root, *self._root.parents) if os.path.exists(path)).is_dir():  # noqa: PTH110
             raise url.error("a file stands where its folder should be")
         self._capacity, self._timeout = url.take("size", parse_size), timeout
