@@ -57,15 +57,17 @@ uint8_t classify(uint8_t* symbols, size_t tokens, uint32_t* counts) {
     negative += odd;
   }
   const uint8_t flip = 2 * negative > tokens;
-  const size_t rarer = flip ? tokens - negative : negative, percent = 100 * rarer / tokens;
-  size_t sign_level = (rarer > 0) + (percent >= 4) + (percent >= 12) + (percent >= 24) + (percent >= 38);
+  const size_t rarer = flip ? tokens - negative : negative;
+  size_t sign_level = rarer > 0;
+  for (const size_t percent : {4, 12, 24, 38}) sign_level += 100 * rarer >= percent * tokens;
   size_t depth_level = std::min<size_t>(3 * depth / tokens, 20);
   if (tokens < 64) {  // too few symbols to pay for many tables
     sign_level = sign_level / 3;
     depth_level = depth_level / 3;
   }
   const size_t chosen = depth_level * 6 + sign_level;
-  for (size_t i = 0; i < tokens; ++i) symbols[i] ^= flip;
+  if (flip)
+    for (size_t i = 0; i < tokens; ++i) symbols[i] ^= 1;
   // Counting is the slowest step here, and a sample gives tables as good.
   for (size_t i = 0; i < tokens; i += tokens < 128 ? 1 : 5) ++counts[chosen * kMaxSymbols + symbols[i] % kMaxSymbols];
   return uint8_t(2 * chosen + flip);
@@ -81,20 +83,20 @@ class Splitter {
         chunk_(std::min(count_, (kChunk + floats.width - 1) / floats.width * floats.width)),
         plane_(8 * stripe_size(count_)), symbols_(count_), pivots_(chunk_), flips_(chunk_), depths_(chunk_) {}
 
-  Bytes split(uint8_t* symbols, uint8_t* pivots, uint8_t* modes, uint32_t* counts) {
+  // Returns the end of what it has written to `rest`.
+  uint8_t* split(uint8_t* symbols, uint8_t* pivots, uint8_t* modes, uint32_t* counts, uint8_t* rest) {
     const unsigned unused = unused_low_bits();
     const size_t head_bytes = mantissa_size(count_, MantissaBits - unused);
-    Bytes rest(1 + floats_.heads * head_bytes), escapes;
-    rest[0] = uint8_t(unused);
+    *rest++ = uint8_t(unused);
+    uint8_t* escapes = rest + floats_.heads * head_bytes;
     for (size_t h = 0; h < floats_.heads; ++h, pivots += floats_.width) {
-      write_mantissas(head(h), unused, &rest[1 + h * head_bytes]);
+      write_mantissas(head(h), unused, rest + h * head_bytes);
       write_symbols(head(h), pivots, escapes);
       transpose(symbols_.data(), floats_.width, floats_.tokens, floats_.width, symbols, floats_.tokens);
       for (size_t c = 0; c < floats_.width; ++c, symbols += floats_.tokens)
         *modes++ = classify(symbols, floats_.tokens, counts);
     }
-    rest.insert(rest.end(), escapes.begin(), escapes.end());
-    return rest;
+    return escapes;
   }
 
   void join(const uint8_t* symbols, const uint8_t* pivots, const uint8_t* modes, ByteView rest) {
@@ -122,8 +124,9 @@ class Splitter {
   // Values that were widened from a narrower type end in zeros.
   unsigned unused_low_bits() const {
     Word any = 0;
-    for (size_t h = 0; h < floats_.heads && !(any & 1); ++h)
-      for (const Word value : std::span(head(h), count_)) any |= value;
+    for (size_t h = 0; h < floats_.heads; ++h)
+      for (size_t at = 0; at < count_ && !(any & 1); at += chunk_)
+        for (const Word value : std::span(head(h) + at, std::min(chunk_, count_ - at))) any |= value;
     return std::min<unsigned>(std::countr_zero(any), MantissaBits);
   }
 
@@ -156,7 +159,7 @@ class Splitter {
   }
 
   // Leaves the symbols in `symbols_`, as [tokens, width].
-  void write_symbols(const Word* __restrict values, uint8_t* channel_pivots, Bytes& escapes) {
+  void write_symbols(const Word* __restrict values, uint8_t* channel_pivots, uint8_t*& escapes) {
     const size_t count = count_, width = floats_.width;
     uint8_t *__restrict exponents = plane_.data(), *__restrict symbols = symbols_.data();
     uint8_t* pivots = pivots_.data();
@@ -182,7 +185,7 @@ class Splitter {
         symbols[at + i] += uint8_t(2 * depth);
         deepest = std::max(deepest, depth);
       }
-      if (deepest == kEscapeDepth) for_each_escape(at, size, [&](size_t i) { escapes.push_back(exponents[at + i]); });
+      if (deepest == kEscapeDepth) for_each_escape(at, size, [&](size_t i) { *escapes++ = exponents[at + i]; });
     }
   }
 
@@ -242,14 +245,42 @@ auto with_splitter(const Kernel& kernel, const Floats& floats, Work work) {
 
 }  // namespace
 
-Bytes split_floats(const Kernel& kernel, const Floats& floats, uint8_t* symbols, uint8_t* pivots, uint8_t* modes,
-                   uint32_t* counts) {
-  return with_splitter(kernel, floats, [&](auto&& splitter) { return splitter.split(symbols, pivots, modes, counts); });
+size_t most_rest_bytes(std::span<const Floats> tensors) {
+  size_t total = 0;
+  for (const Floats& floats : tensors) {
+    const size_t count = floats.tokens * floats.width;
+    total += sizeof(uint32_t) + 1 + floats.heads * (mantissa_size(count, floats.mantissa_bits) + count + 64);
+  }
+  return total;
 }
 
-void join_floats(const Kernel& kernel, const uint8_t* symbols, const uint8_t* pivots, const uint8_t* modes,
-                 ByteView rest, const Floats& floats) {
-  with_splitter(kernel, floats, [&](auto&& splitter) { splitter.join(symbols, pivots, modes, rest); });
+size_t split_floats(const Kernel& kernel, std::span<const Floats> tensors, Channels<uint8_t> channels, uint32_t* counts,
+                    uint8_t* rest) {
+  uint8_t* at = rest;
+  for (const Floats& floats : tensors) {
+    uint8_t* start = at + sizeof(uint32_t);
+    at = with_splitter(kernel, floats, [&](auto&& splitter) {
+      return splitter.split(channels.symbols, channels.pivots, channels.modes, counts, start);
+    });
+    if (size_t(at - start) > UINT32_MAX) throw std::invalid_argument("too many floats for one section");
+    store(start - sizeof(uint32_t), uint32_t(at - start));
+    channels.skip(floats);
+  }
+  return at - rest;
+}
+
+void join_floats(const Kernel& kernel, Channels<const uint8_t> channels, ByteView rest, std::span<const Floats> tensors) {
+  for (const Floats& floats : tensors) {
+    if (rest.size() < sizeof(uint32_t) || load<uint32_t>(rest.data()) > rest.size() - sizeof(uint32_t))
+      throw DamagedStream("the mantissas are cut short");
+    const ByteView section = rest.subspan(sizeof(uint32_t), load<uint32_t>(rest.data()));
+    with_splitter(kernel, floats, [&](auto&& splitter) {
+      splitter.join(channels.symbols, channels.pivots, channels.modes, section);
+    });
+    rest = rest.subspan(sizeof(uint32_t) + section.size());
+    channels.skip(floats);
+  }
+  if (!rest.empty()) throw DamagedStream("other bytes follow the mantissas");
 }
 
 }  // namespace kvc

@@ -16,12 +16,23 @@ struct Floats {
   unsigned bytes_each, mantissa_bits;
 };
 
-// Fills `symbols` [channels, tokens], `pivots` [channels] and `modes` [channels], adds the symbols to
-// `counts` [kFloatClasses, kMaxSymbols], and returns the remaining bits. A mode is 2 * class + sign flip.
-// Long channels add only a sample to `counts`.
-Bytes split_floats(const Kernel& kernel, const Floats& floats, uint8_t* symbols, uint8_t* pivots, uint8_t* modes,
-                   uint32_t* counts);
-void join_floats(const Kernel& kernel, const uint8_t* symbols, const uint8_t* pivots, const uint8_t* modes,
-                 ByteView rest, const Floats& floats);
+// Of all the tensors' channels in turn. A mode is 2 * class + sign flip.
+template <class Byte>
+struct Channels {
+  Byte *symbols, *pivots, *modes;  // each channel's tokens; and a byte for each channel, twice
+
+  void skip(const Floats& floats) {
+    symbols += floats.heads * floats.width * floats.tokens;
+    pivots += floats.heads * floats.width;
+    modes += floats.heads * floats.width;
+  }
+};
+
+size_t most_rest_bytes(std::span<const Floats> tensors);
+// Fills `channels`, and adds their symbols, or a sample of them, to `counts` [kFloatClasses, kMaxSymbols].
+// The remaining bits go to `rest`, a section for each tensor. Returns their size.
+size_t split_floats(const Kernel& kernel, std::span<const Floats> tensors, Channels<uint8_t> channels, uint32_t* counts,
+                    uint8_t* rest);
+void join_floats(const Kernel& kernel, Channels<const uint8_t> channels, ByteView rest, std::span<const Floats> tensors);
 
 }  // namespace kvc

@@ -32,15 +32,21 @@ def decode_integers(
 ) -> None: ...
 def split_floats(
     kernel: str,
-    words: _Words,
-    mantissa_bits: int,
+    tensors: list[_Words],
+    mantissa_bits: list[int],
     symbols: _Bytes,
     pivots: _Bytes,
     modes: _Bytes,
     counts: NDArray[np.uint32],
-) -> bytes: ...
+) -> _Bytes: ...
 def join_floats(
-    kernel: str, symbols: _Bytes, pivots: _Bytes, modes: _Bytes, rest: _Bytes, mantissa_bits: int, words: _Words
+    kernel: str,
+    symbols: _Bytes,
+    pivots: _Bytes,
+    modes: _Bytes,
+    rest: _Bytes,
+    mantissa_bits: list[int],
+    tensors: list[_Words],
 ) -> None: ...
 def copy_values(kernel: str, source: _Words, target: _Words) -> None: ...
 def copy_blocks(

@@ -18,7 +18,7 @@ from kvcompress.codecs.payload import deflate, inflate
 from kvcompress.codecs.records import Pieces, checksum_of, pack_record, read_record
 from kvcompress.core.errors import FormatError, ProfileError, UnsupportedError
 from kvcompress.core.files import PathLike
-from kvcompress.core.layout import Layout, ModelId
+from kvcompress.core.layout import LayerLayout, Layout, ModelId
 
 FILE_TAG = b"\x89KVC"
 _END_TAG = b"KVCE"
@@ -137,6 +137,10 @@ class _MemoryFile:
         return self._at
 
 
+def _kind(layer: LayerLayout) -> tuple[object, ...]:
+    return layer.first_head, layer.heads, layer.total_heads, layer.tensors, layer.window
+
+
 class _Coverage:
     """Checks that frames fill a layout exactly once, so that no value is left unset."""
 
@@ -151,7 +155,7 @@ class _Coverage:
                 fits = part.end == self._layout.end and self._states.pop(index, None) == layer.states
             else:
                 fits = self._next.get(index) == part.start and part.end <= self._layout.end
-                fits = fits and layer == replace(self._layout.layers[index], tokens=part.tokens, states=())
+                fits = fits and _kind(layer) == _kind(self._layout.layers[index])
                 self._next[index] = part.end
             if not fits:
                 raise FormatError(f"its part of layer {index} is not the one that the file's header leads to")

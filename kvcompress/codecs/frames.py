@@ -38,7 +38,8 @@ def plan_frames(layout: Layout, codec: Codec, frame_tokens: int = FRAME_TOKENS) 
         cuts = range(first - first % frame_tokens + frame_tokens, layout.end, frame_tokens)
         for start, end in pairwise(sorted({first, *cuts, max(first, layout.end - codec.exact_tokens), layout.end})):
             part = layout.select(layers=group, start=start, end=end)
-            parts.append(replace(part, layers={i: replace(layer, states=()) for i, layer in part.layers.items()}))
+            stateless = {i: replace(layer, states=()) for i, layer in part.layers.items() if layer.states}
+            parts.append(replace(part, layers=part.layers | stateless))
     parts.sort(key=lambda part: part.start)
     for index, layer in layout.layers.items():
         if layer.states:

@@ -22,35 +22,31 @@ _RAW, _CODED = 0, 1
 _UNSEEN = 1e-9
 
 
-class _Part(NamedTuple):
-    """One tensor, and its place among the block's channels and symbols."""
+class _Floats(NamedTuple):
+    """A block's tensors. The arrays share the memory of CPU tensors with contiguous heads."""
 
-    words: NDArray[Any]  # [heads, rows, width]
-    mantissa_bits: int
-    channels: slice
-    symbols: slice
+    words: list[NDArray[Any]]  # each [heads, rows, width]
+    mantissa_bits: list[int]
+    rows: NDArray[np.int64]  # of each channel
 
 
 class LosslessCodec(DirectCodec):
     name = "lossless"
 
     def encode_pieces(self, block: KVCache) -> list[Buffer]:
-        (parts, rows), kernel = _parts_of(block), active_kernel()
-        symbols = np.empty(rows.sum(), np.uint8)
-        pivots, modes = np.empty((2, len(rows)), np.uint8)
-        counts = np.zeros((_native.FLOAT_CLASSES, MAX_SYMBOLS), np.uint32)
-        pieces: list[Buffer] = [bytes([_CODED])]
-        for words, mantissa_bits, channels, at in parts:
-            outputs = symbols[at], pivots[channels], modes[channels], counts
-            pieces += section(_native.split_floats(kernel, words, mantissa_bits, *outputs))
+        (words, mantissa_bits, rows), kernel = _floats_of(block), active_kernel()
+        symbols, side = np.empty(rows.sum(), np.uint8), np.empty((2, len(rows)), np.uint8)
+        counts, (pivots, modes) = np.zeros((_native.FLOAT_CLASSES, MAX_SYMBOLS), np.uint32), side
+        rest = _native.split_floats(kernel, words, mantissa_bits, symbols, pivots, modes, counts)
 
         # Only the classes in use get tables, so they are numbered anew.
         used = counts.any(1)
         tables = (np.cumsum(used) - 1)[modes >> 1]
-        modes = (tables << 1 | modes & 1).astype(np.uint8)
+        modes[:] = tables << 1 | modes & 1
         frequencies = frequencies_from(counts[used] + _UNSEEN)
-        pieces += section(deflate(pivots.tobytes() + modes.tobytes())) + pack_tables(frequencies)
-        pieces.append(EntropyCoder(frequencies, kernel=kernel).encode_symbols(symbols, Runs.of(tables, rows)))
+        stream = EntropyCoder(frequencies, kernel=kernel).encode_symbols(symbols, Runs.of(tables, rows))
+        opening = b"".join([bytes([_CODED]), *section(deflate(side.tobytes())), *pack_tables(frequencies)])
+        pieces: list[Buffer] = [opening, *section(stream), rest.data]
         if sum(map(len, pieces)) > block.nbytes:  # a few tokens do not pay for the side data
             return [bytes([_RAW]), *RawCodec().encode_pieces(block)]
         return pieces
@@ -67,30 +63,28 @@ class LosslessCodec(DirectCodec):
 
 
 def _decode_coded(reader: PayloadReader, block: KVCache, kernel: str) -> None:
-    parts, rows = _parts_of(block)
-    rests = [np.frombuffer(reader.section(), np.uint8) for _ in parts]
+    words, mantissa_bits, rows = _floats_of(block)
     side = PayloadReader(inflate(reader.section(), 2 * len(rows)))
-    pivots, modes = side.array("u1", len(rows)), side.array("u1", len(rows))
+    pivots, modes = side.array("u1", 2 * len(rows)).reshape(2, -1)
     frequencies = read_tables(reader, _native.FLOAT_CLASSES)
     try:
-        symbols = EntropyCoder(frequencies, kernel=kernel).decode_symbols(reader.rest(), Runs.of(modes >> 1, rows))
-        for (words, mantissa_bits, channels, at), rest in zip(parts, rests, strict=True):
-            _native.join_floats(kernel, symbols[at], pivots[channels], modes[channels], rest, mantissa_bits, words)
+        symbols = EntropyCoder(frequencies, kernel=kernel).decode_symbols(reader.section(), Runs.of(modes >> 1, rows))
+        _native.join_floats(
+            kernel, symbols, pivots, modes, np.frombuffer(reader.rest(), np.uint8), mantissa_bits, words
+        )
     except (UsageError, _native.DamagedStream) as error:  # the tables came from the payload too
         raise FormatError(str(error)) from None
 
 
-def _parts_of(block: KVCache) -> tuple[list[_Part], NDArray[np.int64]]:
-    """Also returns each channel's number of rows. Arrays share the memory of CPU tensors with contiguous heads."""
-    parts, channel, symbol = [], 0, 0
-    for tensor in block.parts():
-        words = bits_of(tensor)
+def _floats_of(block: KVCache) -> _Floats:
+    def plain(words: NDArray[Any]) -> NDArray[Any]:
         if words.ndim != 3:  # a state
             words = words.reshape(1, -1, words.shape[-1] if words.ndim else 1)
-        if not words[0].flags.c_contiguous:
-            words = np.ascontiguousarray(words)
-        count, mantissa_bits = words.shape[0] * words.shape[2], FLOAT_TYPES[dtype_name(tensor.dtype)].mantissa_bits
-        parts.append(_Part(words, mantissa_bits, slice(channel, channel + count), slice(symbol, symbol + words.size)))
-        channel, symbol = channel + count, symbol + words.size
-    shapes = np.array([part.words.shape for part in parts], np.int64)
-    return parts, shapes[:, 1].repeat(shapes[:, 0] * shapes[:, 2])
+        return words if words[0].flags.c_contiguous else np.ascontiguousarray(words)
+
+    tensors = list(block.parts())
+    words = [plain(bits_of(tensor)) for tensor in tensors]
+    heads, rows, widths = np.array([found.shape for found in words], np.int64).T
+    return _Floats(
+        words, [FLOAT_TYPES[dtype_name(t.dtype)].mantissa_bits for t in tensors], rows.repeat(heads * widths)
+    )

@@ -34,7 +34,7 @@ class RawCodec(DirectCodec):
         with whole_on_host(layout, target) as block:
             at = 0
             for words in map(bits_of, block.parts()):
-                words[...] = np.ndarray(words.shape, words.dtype, payload, at)
+                np.copyto(words, np.ndarray(words.shape, words.dtype, payload, at))
                 at += words.nbytes
 
 

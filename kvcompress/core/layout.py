@@ -1,6 +1,7 @@
 """What a cache holds, without its values. Needs no torch."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from math import prod
 from typing import Annotated, Self
 
@@ -114,8 +115,7 @@ class LayerLayout(Struct, frozen=True, array_like=True):
 
     @property
     def nbytes(self) -> int:
-        per_token = self.heads * sum(tensor.width * tensor.item_size for tensor in self.tensors)
-        return self.tokens * per_token + sum(prod(state.shape) * state.item_size for state in self.states)
+        return _bytes_in(self)
 
     def shape_of(self, tensor: TensorLayout) -> tuple[int, int, int]:
         return self.heads, self.tokens, tensor.width
@@ -129,6 +129,12 @@ class LayerLayout(Struct, frozen=True, array_like=True):
         parts = [f"{heads} of {tensors}"] if self.tensors else []
         parts += [f"state {state.name} {list(state.shape)}" for state in self.states]
         return ", ".join(parts) or "nothing"
+
+
+@lru_cache(maxsize=256)  # asked several times for each layer of each frame
+def _bytes_in(layer: LayerLayout) -> int:
+    per_token = layer.heads * sum(tensor.width * tensor.item_size for tensor in layer.tensors)
+    return layer.tokens * per_token + sum(prod(state.shape) * state.item_size for state in layer.states)
 
 
 class Layout(Struct, frozen=True):
@@ -181,13 +187,14 @@ class Layout(Struct, frozen=True):
         start, end = self.start if start is None else start, self.end if end is None else end
         if not self.start <= start <= end <= self.end:
             raise InputError(f"positions {start} to {end} are not within the cache's {self.start} to {self.end}")
-        chosen = {}
+        chosen, last = {}, None
         for index in self.layers if layers is None else layers:
             if index not in self.layers:
                 raise InputError(f"the cache does not hold layer {index}")
-            layer = self.layers[index]
-            tokens = len(overlap(self.positions(index), range(start, end)))
-            chosen[index] = replace(layer, tokens=tokens, states=layer.states if end == self.end else ())
+            if (layer := self.layers[index]) != last:  # neighbouring layers are nearly always alike
+                tokens = len(overlap(self.positions(index), range(start, end)))
+                last, narrowed = layer, replace(layer, tokens=tokens, states=layer.states if end == self.end else ())
+            chosen[index] = narrowed
         return replace(self, start=start, end=end, layers=chosen)
 
     def shared_with(self, other: "Layout") -> Self:

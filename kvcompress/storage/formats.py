@@ -87,7 +87,8 @@ class Format(Naming):
         if piece.kind == STATE:
             layers = {index: LayerLayout(states=layer.states) for index, layer in whole.items()}
         else:
-            layers = {index: replace(layer, tokens=end - start, states=()) for index, layer in whole.items()}
+            kinds = {layer: replace(layer, tokens=end - start, states=()) for layer in {*whole.values()}}
+            layers = {index: kinds[layer] for index, layer in whole.items()}
         return Layout(start, end, self._shape.num_layers, layers, lossy=lossy)
 
     def open(self, key: str, value: bytes, piece: Piece, group: tuple[int, ...]) -> Entry:

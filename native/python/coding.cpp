@@ -46,16 +46,23 @@ nb::bytes bytes_without_gil(Work work) {
 ByteView view(const Array<const uint8_t>& bytes) { return {bytes.data(), bytes.size()}; }
 
 template <class Words>
-Floats describe(const Words& words, unsigned mantissa_bits, size_t symbols, size_t pivots, size_t modes) {
-  const size_t heads = words.shape(0), tokens = words.shape(1), width = words.shape(2);
-  if ((width > 1 && words.stride(2) != 1) || (tokens > 1 && words.stride(1) != int64_t(width)))
-    throw std::invalid_argument("each head must be contiguous");
-  if (!words.itemsize() || reinterpret_cast<uintptr_t>(words.data()) % words.itemsize())
-    throw std::invalid_argument("the floats must be aligned");
-  if (symbols != words.size() || pivots != heads * width || modes != heads * width)
-    throw std::invalid_argument("the symbols, pivots and modes must fit the floats' shape");
-  void* data = const_cast<void*>(static_cast<const void*>(words.data()));
-  return {data, heads, tokens, width, words.stride(0), unsigned(words.itemsize()), mantissa_bits};
+std::vector<Floats> describe(const std::vector<Words>& tensors, const std::vector<unsigned>& mantissa_bits, size_t symbols,
+                             size_t pivots, size_t modes) {
+  require(tensors.size() == mantissa_bits.size(), "each tensor needs its mantissa's bits");
+  std::vector<Floats> found;
+  size_t values = 0, channels = 0;
+  for (const Words& words : tensors) {
+    const size_t heads = words.shape(0), tokens = words.shape(1), width = words.shape(2);
+    require((width <= 1 || words.stride(2) == 1) && (tokens <= 1 || words.stride(1) == int64_t(width)),
+            "each head must be contiguous");
+    require(words.itemsize() && reinterpret_cast<uintptr_t>(words.data()) % words.itemsize() == 0, "the floats must be aligned");
+    void* data = const_cast<void*>(static_cast<const void*>(words.data()));
+    found.push_back({data, heads, tokens, width, words.stride(0), unsigned(words.itemsize()), mantissa_bits[found.size()]});
+    values += words.size();
+    channels += heads * width;
+  }
+  require(symbols == values && pivots == channels && modes == channels, "the symbols, pivots and modes must fit the floats");
+  return found;
 }
 
 }  // namespace
@@ -103,26 +110,32 @@ void bind_coding(nb::module_& m) {
 
   m.def(
       "split_floats",
-      [](const std::string& kernel, nb::ndarray<nb::ro, nb::ndim<3>, nb::device::cpu> words, unsigned mantissa_bits,
-         Array<uint8_t> symbols, Array<uint8_t> pivots, Array<uint8_t> modes, Array<uint32_t, 2> counts) {
-        const Floats floats = describe(words, mantissa_bits, symbols.size(), pivots.size(), modes.size());
-        if (counts.shape(0) != kFloatClasses || counts.shape(1) != kMaxSymbols)
-          throw std::invalid_argument("counts must be [FLOAT_CLASSES, 32]");
-        return bytes_without_gil([&] {
-          return split_floats(kernel_named(kernel), floats, symbols.data(), pivots.data(), modes.data(), counts.data());
-        });
+      [](const std::string& kernel, const std::vector<nb::ndarray<nb::ro, nb::ndim<3>, nb::device::cpu>>& tensors,
+         const std::vector<unsigned>& mantissa_bits, Array<uint8_t> symbols, Array<uint8_t> pivots, Array<uint8_t> modes,
+         Array<uint32_t, 2> counts) {
+        const auto floats = describe(tensors, mantissa_bits, symbols.size(), pivots.size(), modes.size());
+        require(counts.shape(0) == kFloatClasses && counts.shape(1) == kMaxSymbols, "counts must be [FLOAT_CLASSES, 32]");
+        auto rest = scratch<uint8_t>(most_rest_bytes(floats));
+        size_t size;
+        {
+          nb::gil_scoped_release released;
+          size = split_floats(kernel_named(kernel), floats, {symbols.data(), pivots.data(), modes.data()}, counts.data(), rest.get());
+        }
+        const nb::capsule owner(rest.get(), [](void* data) noexcept { delete[] static_cast<uint8_t*>(data); });
+        return nb::ndarray<nb::numpy, uint8_t>(rest.release(), {size}, owner);
       },
-      in("kernel"), in("words"), in("mantissa_bits"), out("symbols"), out("pivots"), out("modes"), out("counts"));
+      in("kernel"), in("tensors"), in("mantissa_bits"), out("symbols"), out("pivots"), out("modes"), out("counts"));
 
   m.def(
       "join_floats",
       [](const std::string& kernel, Array<const uint8_t> symbols, Array<const uint8_t> pivots, Array<const uint8_t> modes,
-         Array<const uint8_t> rest, unsigned mantissa_bits, nb::ndarray<nb::ndim<3>, nb::device::cpu> words) {
-        const Floats floats = describe(words, mantissa_bits, symbols.size(), pivots.size(), modes.size());
+         Array<const uint8_t> rest, const std::vector<unsigned>& mantissa_bits,
+         const std::vector<nb::ndarray<nb::ndim<3>, nb::device::cpu>>& tensors) {
+        const auto floats = describe(tensors, mantissa_bits, symbols.size(), pivots.size(), modes.size());
         nb::gil_scoped_release released;
-        join_floats(kernel_named(kernel), symbols.data(), pivots.data(), modes.data(), view(rest), floats);
+        join_floats(kernel_named(kernel), {symbols.data(), pivots.data(), modes.data()}, view(rest), floats);
       },
-      in("kernel"), in("symbols"), in("pivots"), in("modes"), in("rest"), in("mantissa_bits"), out("words"));
+      in("kernel"), in("symbols"), in("pivots"), in("modes"), in("rest"), in("mantissa_bits"), out("tensors"));
 }
 
 }  // namespace kvc

@@ -1,5 +1,3 @@
-#include <nanobind/stl/vector.h>
-
 #include "bindings.h"
 #include "bytes.h"
 

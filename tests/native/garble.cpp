@@ -156,14 +156,16 @@ void try_floats() {
   std::vector<uint32_t> counts(kFloatClasses * kMaxSymbols);
 
   Floats floats{original.data(), heads, tokens, width, ptrdiff_t(tokens * width), bytes_each, mantissa_bits};
-  const Bytes rest = split_floats(any_kernel(), floats, symbols.data(), pivots.data(), modes.data(), counts.data());
+  const Channels<const uint8_t> channels{symbols.data(), pivots.data(), modes.data()};
+  Bytes rest(most_rest_bytes({&floats, 1}));
+  rest.resize(split_floats(any_kernel(), {&floats, 1}, {symbols.data(), pivots.data(), modes.data()}, counts.data(), rest.data()));
   floats.data = copy.data();
-  join_floats(any_kernel(), symbols.data(), pivots.data(), modes.data(), Bytes(rest.begin(), rest.end()), floats);
+  join_floats(any_kernel(), channels, Bytes(rest.begin(), rest.end()), {&floats, 1});
   require(copy == original, "floats come back");
 
   symbols[below(count)] = uint8_t(below(256));
   try {
-    join_floats(any_kernel(), symbols.data(), pivots.data(), modes.data(), garbled(rest), floats);
+    join_floats(any_kernel(), channels, garbled(rest), {&floats, 1});
   } catch (const DamagedStream&) {
   }
 }

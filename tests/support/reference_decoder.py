@@ -108,13 +108,13 @@ def plane(stream, count, k):
 
 
 def lossless(stream, parts):
-    sections = [io.BytesIO(section(stream)) for _ in parts]
     shapes = [s if len(s) == 3 else (1, int(np.prod(s[:-1])), s[-1] if s else 1) for _, _, s in parts]
     pivots, modes = np.frombuffer(zstandard.decompress(section(stream)), np.uint8).reshape(2, -1).astype(int)
     low, high = np.frombuffer(zstandard.decompress(section(stream)), np.uint8).reshape(2, -1, 32).astype(int)
     lengths = [tokens for heads, tokens, width in shapes for _ in range(heads * width)]
     runs = joined(zip(modes // 2, lengths, strict=True))
-    symbols = np.concatenate(symbol_runs(stream, low + 256 * high, runs, 64))
+    symbols = np.concatenate(symbol_runs(io.BytesIO(section(stream)), low + 256 * high, runs, 64))
+    sections = [io.BytesIO(section(stream)) for _ in parts]
     for (_, dtype, shape), (heads, tokens, width), rest in zip(parts, shapes, sections, strict=True):
         size, mantissa_bits = BYTES_AND_MANTISSA_BITS[dtype]
         s, symbols = np.split(symbols, [heads * width * tokens])
