@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import get_context
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,12 @@ def measure(workload: Workload) -> Iterator[Row]:
             rows.append(faster(work, "the uncompressed cache", *take_turns(workload.turns, *restorers), None))
     yield rows[GBITS.index(1)]
     gains = np.log([row.figure for row in rows])
-    tie = float(np.exp(np.interp(0, np.maximum.accumulate(-gains), np.log(GBITS))))
-    note = "interpolated" if gains[0] > 0 > gains[-1] else "or beyond: it is the end of the speeds tried"
+    # The proxy and the client share the cores, and fall short of the faster links.
+    reached = np.maximum.accumulate([8e-9 * cache.nbytes / median(row.theirs) for row in rows])
+    tie = float(np.exp(np.interp(0, np.maximum.accumulate(-gains), np.log(reached))))
+    note = (
+        "interpolated, among the speeds that raw bytes reached"
+        if gains[0] > 0 > gains[-1]
+        else "or beyond all that were tried"
+    )
     yield figure("The link speed at which they tie", "the uncompressed cache", tie, "Gbit/s", note=note)

@@ -25,6 +25,7 @@ def compare(cache: kvc.KVCache, threads: int, turns: int) -> Iterator[Row]:
     spread: Callable = map if threads == 1 else pool.map  # Zstandard's own threads cannot decode
 
     def zipnn_encode() -> Timed:
+        zipped.clear()
         copies, started = [tensor.clone() for tensor in tensors], perf_counter()  # it overwrites its input
         zipped[:] = map(zipnn.compress, copies)
         return Timed(perf_counter() - started)

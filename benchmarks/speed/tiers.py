@@ -1,5 +1,6 @@
 """Reading stored entries through the store's tiers, beside the plainest reading of the same bytes."""
 
+import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -30,15 +31,19 @@ def compare(workload: Workload, name: str, url: str, codec: str, beside: str, pl
 
 
 def file_reads(folder: Path) -> Plain:
+    def read(path: str) -> bytes:
+        with io.FileIO(path) as file:
+            return file.readall()
+
     def prepared(keys: list[str]) -> Callable[[], list[bytes]]:
-        paths = {path.name: path for path in folder.rglob("*")}
-        return lambda: [paths[key].read_bytes() for key in keys]
+        paths = {path.name: str(path) for path in folder.rglob("*")}
+        return lambda: [read(paths[key]) for key in keys]
 
     return prepared
 
 
 def pipelined_gets(url: str, prefix: str) -> Plain:
-    client = redis.Redis.from_url(url)
+    client = redis.Redis.from_url(url, socket_read_size=2**19)  # as our own client has it
 
     def get(keys: list[str]) -> list[bytes]:
         pipeline = client.pipeline(transaction=False)

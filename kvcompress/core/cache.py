@@ -20,7 +20,6 @@ from kvcompress.core.layout import (
     heads_and_tokens,
     overlap,
 )
-from kvcompress.core.streams import has_streams
 from kvcompress.core.tensors import allocate, rounded_to
 
 TokenIds = torch.Tensor | NDArray[Any] | Sequence[int]
@@ -245,8 +244,7 @@ class KVCache:
             positions = overlap(self.layout.positions(index), block.layout.positions(index))
             target, source = (cache.layout.locate(index, heads, positions) for cache in (self, block))
             for name, tensor in block.layers[index].tensors.items():
-                ours = self.layers[index].tensors[name][target]
-                ours.copy_(tensor[source], non_blocking=has_streams(ours.device))
+                self.layers[index].tensors[name][target].copy_(tensor[source])
             if block.layout.end == self.layout.end:
                 for name, state in block.layers[index].states.items():
                     self.layers[index].states[name].copy_(state)

@@ -9,16 +9,17 @@ import torch
 from numpy.typing import NDArray
 
 from kvcompress.core.layout import Rope
+from kvcompress.core.streams import current_stream, uploaded
 
 
 def rotate(x: torch.Tensor, rope: Rope, start: int = 0) -> torch.Tensor:
     """Applies `rope` to float32 `[..., tokens, width]`, whose first token is at position `start`."""
-    return _turn(x, rope, *_turns(rope.frequencies, start, x.shape[-2], x.device))
+    return _turn(x, rope, *_turns(rope.frequencies, start, x.shape[-2], x.device, current_stream(x.device)))
 
 
 def unrotate(x: torch.Tensor, rope: Rope, start: int = 0) -> torch.Tensor:
     """The inverse of `rotate`, to within rounding."""
-    cos, sin = _turns(rope.frequencies, start, x.shape[-2], x.device)
+    cos, sin = _turns(rope.frequencies, start, x.shape[-2], x.device, current_stream(x.device))
     return _turn(x, rope, cos, -sin)
 
 
@@ -47,10 +48,10 @@ def host_turns(frequencies: tuple[float, ...], start: int, tokens: int) -> NDArr
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)  # a later caller may want gradients
 def _turns(
-    frequencies: tuple[float, ...], start: int, tokens: int, device: torch.device
+    frequencies: tuple[float, ...], start: int, tokens: int, device: torch.device, stream: object
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    # A plain copy has ended on return, so any stream may use it.
-    cos, sin = torch.from_numpy(host_turns(frequencies, start, tokens)).to(device)
+    """Each `stream` has its own, since one that is dropped here may still be read by work queued on another."""
+    cos, sin = uploaded(host_turns(frequencies, start, tokens), device)
     return cos, sin
 
 

@@ -7,14 +7,21 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+# Torch keeps memory for every stream that has been used, so they are used again.
+_idle_streams: dict[torch.device, list[Any]] = {}
+
 
 def has_streams(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu")
 
 
+def current_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).current_stream(device) if has_streams(device) else None
+
+
 def mark_stream(device: torch.device) -> Any:
     """An event for the work that this thread has queued on the device so far, or None."""
-    return torch.get_device_module(device).current_stream(device).record_event() if has_streams(device) else None
+    return current_stream(device).record_event() if has_streams(device) else None
 
 
 @contextmanager
@@ -23,13 +30,18 @@ def side_stream(device: torch.device, after: Any) -> Iterator[None]:
     if not has_streams(device):
         yield
         return
-    module = torch.get_device_module(device)
-    with module.device(device), module.stream(stream := module.Stream(device)):
+    module, idle = torch.get_device_module(device), _idle_streams.setdefault(device, [])
+    try:
+        stream = idle.pop()
+    except IndexError:
+        stream = module.Stream(device)
+    with module.device(device), module.stream(stream):
         stream.wait_event(after)
         try:
             yield
         finally:
             stream.synchronize()
+            idle.append(stream)
 
 
 def uploaded(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -41,10 +53,10 @@ def uploaded(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 def downloaded(tensor: torch.Tensor) -> NDArray[Any]:
     if not has_streams(tensor.device):
         return tensor.cpu().numpy()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor).numpy()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor).numpy()
 
 
 def finish_stream(device: torch.device) -> None:
     """For tensors that are kept, and that other streams will read."""
     if has_streams(device):
-        torch.get_device_module(device).current_stream(device).synchronize()
+        current_stream(device).synchronize()

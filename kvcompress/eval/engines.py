@@ -67,6 +67,7 @@ class TransformersEngine:
         model, uncached = self._model, case.context[caches[0].tokens :]
         longest = max(len(prompt) + len(gold) for prompt, gold in zip(case.prompts, case.gold, strict=True))
         size = max(1, min(_BATCH_ROWS, _BATCH_BYTES // caches[0].nbytes, _BATCH_TOKENS // longest))
+        size -= size % len(caches) if size > len(caches) else 0
         # Rows advance together from the shortest prompt's end, so those of one question stay together.
         questions = sorted(range(len(case.prompts)), key=lambda number: len(case.prompts[number]))
         rows, replies = list(product(questions, range(len(caches)))), dict[tuple[int, int], Reply]()

@@ -56,7 +56,7 @@ def read_trace(path: PathLike, block_tokens: int) -> list[Request]:
         if not text.strip():
             continue
         try:
-            lines.append(line := msgspec.json.decode(text, type=_Line))
+            lines.append(line := msgspec.json.decode(text, type=_Line, strict=False))
         except msgspec.DecodeError as error:
             raise InputError(f"{path}, line {number}: it is not a request in Mooncake's format ({error})") from None
         if not line.input_length // block_tokens <= len(line.hash_ids) <= -(-line.input_length // block_tokens):

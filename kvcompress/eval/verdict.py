@@ -32,4 +32,8 @@ def judge(result: Evaluation, max_f1_drop: float | None = None, max_kl: float | 
     passing = [row for row in result.summaries[1:] if is_within(row, "value", "value")]
     best = min(passing, key=lambda row: row.stored_bytes, default=None)
     certain = best is not None and is_within(best, "low", "high")
+    if best and certain and max_f1_drop is not None and best.differences["kl"].value:
+        # If no score changed, resampling shows no spread, though up to about 3 in n contexts could still have lost.
+        unchanged = best.differences["f1"].low == best.differences["f1"].high
+        certain = not unchanged or 100 * 3 / len(result.outcomes) <= max_f1_drop
     return Verdict(max_f1_drop, max_kl, [row.codec for row in passing], best.codec if best else None, certain)

@@ -141,6 +141,10 @@ class Formats:
         for codec in filter(None, self._codecs):
             codec.prepare(part, device)
 
+    def matrix_bytes(self, part: Layout) -> int:
+        """What stays on a GPU that decodes these layers and heads. Encoding takes as much again."""
+        return self.profile.decoding_bytes(part) if self.profile else 0
+
     def outline(self) -> Outline:
         return Outline(self.kinds, {found.tag: found.groups for found in self.accepted})
 

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 # A large cache is queued in this many jobs' worth of the queue, so that copying overlaps writing.
 _JOBS_PER_QUEUE = 4
+# A profile's matrices for one direction go to a GPU only up to this size. Beyond it, the host multiplies.
+DEVICE_MEMORY = 10**9
 
 
 class Store:
@@ -157,7 +159,8 @@ class Store:
         ]
 
         # A codec with a profile multiplies where the cache is, and sends only integers to the host.
-        device = cache.device if all(codec.profile for _, codec, _ in writers) else torch.device("cpu")
+        stays = all(codec.profile for _, codec, _ in writers) and formats.matrix_bytes(namespace.shape) <= DEVICE_MEMORY
+        device = cache.device if stays else torch.device("cpu")
 
         def write(values: KVCache) -> None:
             for tier, codec, writer in writers:

@@ -255,6 +255,11 @@ def test_a_prefix_loses_its_end_first_and_a_slow_link_saves_nothing(tmp_path):
     assert replay(requests, [far._replace(link_speed=50)], machine).prefill_seconds_saved == 0
 
 
+def test_a_trace_may_spell_whole_numbers_with_a_point(tmp_path):
+    (tmp_path / "trace").write_text('{"timestamp": "1.5", "input_length": 600.0, "hash_ids": [7, 8]}')
+    assert read_trace(tmp_path / "trace", 512) == [(["block.7", "block.8"], [512, 88])]
+
+
 def test_a_trace_of_other_blocks_is_refused_with_its_line(tmp_path):
     result = run(
         "simulate", write_trace(tmp_path / "t", [[1], [1, 2, 3]]), "--bytes-per-token", 1, "--block-tokens", 300

@@ -53,7 +53,7 @@ def test_sparse_sums_are_refused_just_before_they_could_overflow(kernel, value, 
     assert rows[0, 0] == pytest.approx(3 * value * fits, rel=1e-6)
 
 
-@pytest.mark.parametrize("step", [1e-5, 0.02, 0.5])
+@pytest.mark.parametrize("step", [1e-3, 0.02, 0.5])
 def test_every_kernel_reads_what_any_wrote(profile, monkeypatch, step):
     cache, files, restored = correlated_cache(300, torch.float32), {}, {}
     for kernel in KERNELS:

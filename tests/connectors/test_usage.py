@@ -253,6 +253,17 @@ def test_a_cache_known_only_by_shape_never_enters_the_store(tiny, store):
     assert restored(tiny, store) == 0
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"cache_dtype": torch.float32}, {"do_sample": True, "num_return_sequences": 2}]
+)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float32])
+def test_what_is_generated_on_rounded_values_stays_marked(tiny, dtype, options):
+    cache = kvc.extract(tiny, IDS[:30], dtype=dtype)
+    output = kvc.generate(tiny, IDS, cache, max_new_tokens=2, return_dict_in_generate=True, **options)
+    taken = kvc.from_transformers(tiny, output.past_key_values, output.sequences, row=0)
+    assert taken.layout.lossy == (dtype != torch.float32)
+
+
 def test_what_is_computed_on_a_lossy_hit_stays_from_exact_readers(tiny, tiny_profile, tmp_path):
     longer = torch.cat([IDS, random_ids(600, 1)])
     with kvc.Store(tmp_path, "transform", profile=tiny_profile) as lossy:

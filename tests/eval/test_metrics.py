@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ from torchmetrics.functional.text import squad
 
 from kvcompress.eval import metrics
 from kvcompress.eval.bootstrap import interval
+from kvcompress.eval.results import Difference
+from kvcompress.eval.verdict import judge
 
 
 def test_scores_equal_those_of_torchmetrics():
@@ -61,3 +64,10 @@ def test_intervals_cover_the_truth_though_questions_on_a_context_move_together()
 def test_too_few_contexts_give_no_interval():
     assert interval([1] * 9, [50] * 9) is None
     assert interval([1] * 10, [2] * 10) == (0.5, 0.5)
+
+
+@pytest.mark.parametrize(("contexts", "kl", "certain"), [(10, 0.01, False), (300, 0.01, True), (10, 0.0, True)])
+def test_unchanged_scores_are_certain_only_of_an_exact_codec_or_many_contexts(contexts, kl, certain):
+    differences = {"f1": Difference(0, 0, 0), "kl": Difference(kl, kl, kl)}
+    row = SimpleNamespace(codec="ours", stored_bytes=1, differences=differences)
+    assert judge(SimpleNamespace(summaries=[None, row], outcomes=[None] * contexts), 1).certain == certain

@@ -23,8 +23,8 @@ _HALF_LIVE = 0.15
 
 _SINK_SPREAD = 5 * INDICES_PER_OCTAVE  # a vector's largest value is about four deviations
 
-# In steps. With a prediction taken off, and at a token's finest step, the native rounding still holds.
-_LARGEST_COEFFICIENT = 2**19
+# In steps. The transform's 16-bit numbers err in proportion to a token's size, and beyond this by many steps.
+_LARGEST_COEFFICIENT = 2**16
 
 
 class Quantised(NamedTuple):

@@ -78,7 +78,7 @@ class PagedStore:
         self.outline, self.profile = formats.outline(), formats.profile
         if len(ids := set(self._peers.share(self.profile.id if self.profile else "", str))) > 1:
             raise ProfileError(f"the ranks found different profiles ({', '.join(sorted(ids))}); name one")
-        matrices, room = self.profile.decoding_bytes(self.part) if self.profile else 0, parse_size(device_memory)
+        matrices, room = formats.matrix_bytes(self.part), parse_size(device_memory)
         self.decodes_on = cache.device if matrices <= room else _CPU
         # Encoding has matrices of its own, and the saves that wait in two queues then lie on the device too.
         encodes_there = self.profile and self._peers.size == 1 and 2 * (matrices + store.queue_size) <= room

@@ -1,6 +1,7 @@
 """Where a sequence's tokens lie in an engine's blocks, and the few copies that move them."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvcompress.core.cache import TokenIds
 from kvcompress.core.errors import InputError
+from kvcompress.core.streams import uploaded
 
 # Slots that would take more copies than this follow no blocks, and are moved by one copy that names each.
 _MAX_COPIES = 8
@@ -46,9 +48,7 @@ class Place(ABC):
         bounds = np.append(starts, len(slots))
         changes = np.flatnonzero(np.diff(offsets[starts], prepend=-1) | np.diff(np.diff(bounds), prepend=0))
 
-        def on_device(numbers: NDArray[np.int64]) -> torch.Tensor:
-            return torch.from_numpy(numbers).to(pages.device)
-
+        on_device = partial(uploaded, device=pages.device)
         if len(changes) > _MAX_COPIES:
             return positions, [Move(slice(0, len(slots)), on_device(blocks), on_device(offsets))]
         moves = []

@@ -10,6 +10,7 @@ from transformers import Cache, StaticCache
 from transformers.generation.streamers import BaseStreamer
 
 from kvcompress.connectors.transformers.caches import (
+    LOSSY_MARK,
     keeping_cache,
     read_layers,
     resume_sliding,
@@ -20,7 +21,7 @@ from kvcompress.connectors.transformers.forward import Model, cache_argument, ch
 from kvcompress.connectors.transformers.injection import usable_prefix
 from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.connectors.transformers.request import Request, obstacles
-from kvcompress.connectors.transformers.stored import ModelStore
+from kvcompress.connectors.transformers.stored import ModelStore, with_dtype
 from kvcompress.core.cache import KVCache, TokenIds
 from kvcompress.core.errors import InputError, UnsupportedError
 from kvcompress.core.layout import Layout, is_narrower
@@ -42,6 +43,7 @@ class _Row(NamedTuple):
     layout: Layout
     restored: int
     saveable: bool
+    rounded: bool  # more than the model's own dtypes would
 
 
 def generate(
@@ -102,6 +104,7 @@ def generate_counting(
         past = to_transformers(model, repeated, into, request.ids.shape[1] - 1)
         del repeated
     del caches
+    setattr(past, LOSSY_MARK, any(row.layout.lossy or row.rounded for row in rows))
     if not stored:
         resume_sliding(past)
 
@@ -136,6 +139,8 @@ def _compute_prompt(
         and (hit := stored.load(prompt, len(prompt) - 1)).tokens > prefix.tokens
     ):
         prefix, saveable = hit, True
+    own = placement_of(model).shape
+    rounded = is_narrower(prefix.layout, own) or is_narrower(with_dtype(own, dtype), own)
     prefix = prefix.to_dtype(dtype) if dtype else prefix
     past = to_transformers(model, [prefix], keeping_cache(model), share=True)
     prefill(model, prompt[:-1], past, prefix.tokens, piece_tokens or len(prompt))
@@ -145,7 +150,7 @@ def _compute_prompt(
                 tensor.copy_(rounded_to(tensor, dtype))
     layers = read_layers(model, past) if len(prompt) > 1 else {}
     layout = KVCache(layers, end=len(prompt) - 1, lossy=prefix.layout.lossy).layout
-    return past, _Row(layout, prefix.tokens, saveable)
+    return past, _Row(layout, prefix.tokens, saveable, rounded)
 
 
 def _cache_in(model: Model, past: Cache, number: int, before: Layout, grown: int = 0) -> KVCache:

@@ -10,7 +10,7 @@ from kvcompress.core.cache import KVCache
 from kvcompress.core.dtypes import dtype_name
 from kvcompress.core.layout import Layout
 from kvcompress.storage.keys import Namespace
-from kvcompress.storage.store import Store, slices
+from kvcompress.storage.store import DEVICE_MEMORY, Store, slices
 
 # What each rank holds of the whole cache at once, while saving.
 _GATHER_BYTES = 2**28
@@ -22,14 +22,17 @@ def namespace(model: Model, *, dtype: torch.dtype | None = None, salt: str | Non
 
 
 def _own_part(model: Model, dtype: torch.dtype | None) -> Layout:
-    shape = placement_of(model).shape
+    return replace(with_dtype(placement_of(model).shape, dtype), model=identify(model))
+
+
+def with_dtype(shape: Layout, dtype: torch.dtype | None) -> Layout:
     layers = {
         index: replace(
             layer, tensors=tuple(replace(t, dtype=dtype_name(dtype) if dtype else t.dtype) for t in layer.tensors)
         )
         for index, layer in shape.layers.items()
     }
-    return replace(shape, layers=layers, model=identify(model))
+    return replace(shape, layers=layers)
 
 
 class ModelStore:
@@ -38,9 +41,11 @@ class ModelStore:
     def __init__(self, model: Model, store: Store, dtype: torch.dtype | None, salt: str | None) -> None:
         self._store, self.part = store, _own_part(model, dtype)
         _, devices, self._ranks = placement_of(model)
-        self._device = devices[min(devices)] if len(set(devices.values())) == 1 else torch.device("cpu")
         self._namespace = Namespace.of(self.part, salt=salt)
-        store.prepare(self._namespace).prepare(self.part, self._device)
+        formats = store.prepare(self._namespace)
+        fits = len(set(devices.values())) == 1 and formats.matrix_bytes(self.part) <= DEVICE_MEMORY
+        self._device = devices[min(devices)] if fits else torch.device("cpu")
+        formats.prepare(self.part, self._device)
 
     def load(self, ids: torch.Tensor, limit: int) -> KVCache:
         """This rank's heads of the longest prefix, up to `limit` tokens, that every rank could read."""
