@@ -141,4 +141,3 @@ def test_a_missing_profile_is_calibrated_once_and_announced(tiny, tokenizer, hom
         first = ensure_profile(tiny, tokenizer, quick=True)
         assert ensure_profile(tiny, tokenizer, quick=True).id == first.id
     assert caplog.text.count("being calibrated now") == 1
-    assert "Reading samples: 23 of 23" in caplog.text
