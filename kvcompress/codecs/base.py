@@ -88,8 +88,8 @@ class Codec(ABC):
         """Fills `target`, which has the block's positions and dtypes, and some of its layers and heads."""
         target.write(self.decode(payload, layout, target.device))
 
-    def prepare(self, part: Layout, device: torch.device) -> None:  # noqa: B027
-        """Does now what the first decoding of these layers and heads would otherwise have to."""
+    def prepare(self, part: Layout, device: torch.device, *, encoding: bool = False) -> None:  # noqa: B027
+        """Does now what the first decoding of these layers and heads would have to, and if asked the first encoding."""
 
     def runs_natively(self, device: torch.device) -> bool:
         """Whether its work needs neither the GIL nor torch's threads, so that frames can be coded side by side."""

@@ -61,6 +61,8 @@ class Contender(NamedTuple):
         self, cache: KVCache, device: torch.device, transfer: Callable[[bytes], float] = lambda _: 0.0
     ) -> tuple[KVCache, Cost]:
         """`transfer` times the reading of stored bytes. An idea's whole time counts as encoding."""
+        if isinstance(self.method, Codec):  # or the first codec with a profile would pay for all
+            self.method.prepare(cache.layout, device, encoding=True)
         started = perf_counter()
         if not isinstance(self.method, Codec):
             restored, bits = self._try_idea(self.method, cache)

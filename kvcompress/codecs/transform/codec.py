@@ -16,8 +16,9 @@ from kvcompress.codecs.payload import PayloadReader
 from kvcompress.codecs.transform.analysis import analyse
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.quantiser import Quantised, quantise, runs_of
+from kvcompress.codecs.transform.rows import columns_of
 from kvcompress.codecs.transform.side import Side
-from kvcompress.codecs.transform.synthesis import prepare, synthesise
+from kvcompress.codecs.transform.synthesis import synthesise
 from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, index_of, size_of
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import FormatError, ProfileError
@@ -85,8 +86,16 @@ class TransformCodec(DirectCodec):
     def layer_groups(self, layout: Layout) -> list[tuple[int, ...]]:
         return [self.profile.groups[number] for number in self.profile.groups_in(layout)]
 
-    def prepare(self, part: Layout, device: torch.device) -> None:
-        prepare(self.profile, part, device)
+    def prepare(self, part: Layout, device: torch.device, *, encoding: bool = False) -> None:
+        matrices, natively = self.profile.matrices, multiplies_natively(device)
+        for group, indices in enumerate(self.profile.groups):
+            whole = self.profile.shape.select(layers=indices)
+            if not (ours := whole.shared_with(part)).layers:
+                continue
+            columns = columns_of(ours, whole)
+            matrices.native_synthesis(group, columns) if natively else matrices.synthesis(group, device, columns)
+            if encoding:
+                matrices.native_analysis(group) if natively else matrices.analysis(group, device)
 
     def least_bytes(self, layout: Layout) -> int:
         self._group_of(layout)  # so the profile bounds the width

@@ -18,18 +18,6 @@ from kvcompress.core.streams import uploaded
 _LARGEST = np.finfo(np.float32).max
 
 
-def prepare(profile: Profile, part: Layout, device: torch.device) -> None:
-    """Fuses the matrices that decoding these layers and heads will need."""
-    for group, indices in enumerate(profile.groups):
-        whole = profile.shape.select(layers=indices)
-        if (ours := whole.shared_with(part)).layers:
-            columns = columns_of(ours, whole)
-            if multiplies_natively(device):
-                profile.matrices.native_synthesis(group, columns)
-            else:
-                profile.matrices.synthesis(group, device, columns)
-
-
 def synthesise(quantised: Quantised, layout: Layout, profile: Profile, group: int, target: KVCache) -> None:
     """Fills `target`, which has some of the layers and heads of `layout`. Only their columns are computed."""
     columns = columns_of(target.layout, layout)

@@ -69,7 +69,7 @@ def notes(result: Evaluation) -> Iterator[str]:
     yield (
         f"Ratios are against the {settings['cache_dtype']} cache. Prefill took {counts['prefill_seconds']:.1f} s in "
         f"{settings['dtype']}, by {settings['prefill_engine']}; {settings['engine']} decoded. Transfer is the time to "
-        f"read from {settings['transfer_via']}. Entropy kernel: {settings['kernel']}."
+        f"read from {settings['transfer_via']}. Kernel: {settings['kernel']}."
     )
     profiles = {entry.profile: entry.profile_bytes for entry in result.entries if entry.profile_bytes}
     yield from (f"Profile {name} takes {readable_size(size)} once, not counted." for name, size in profiles.items())
