@@ -18,7 +18,7 @@ from kvcompress.codecs.transform.codec import TransformCodec, TransformSettings
 from kvcompress.codecs.transform.profile_info import VERSION, Calibration, ProfileInfo
 from kvcompress.codecs.transform.rows import write_rows
 from kvcompress.codecs.transform.tables import sizes_of
-from kvcompress.core.dump import DumpWriter
+from kvcompress.core.dumps.io import DumpWriter
 from kvcompress.core.layout import LayerLayout, Layout, Rope, TensorLayout
 from kvcompress.core.rope import rotate, unrotate
 

@@ -13,10 +13,10 @@ from kvcompress.codecs.frames import FrameDecoder
 from kvcompress.codecs.transform.profile_info import is_profile
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.difference import blocks_of
-from kvcompress.core.dump_formats import foreign_format
-from kvcompress.core.dump_hints import DumpHints
-from kvcompress.core.dump_reader import with_identity
-from kvcompress.core.dump_sets import Named, dump_paths, find_caches, only_cache
+from kvcompress.core.dumps.formats import foreign_format
+from kvcompress.core.dumps.hints import DumpHints
+from kvcompress.core.dumps.reader import with_identity
+from kvcompress.core.dumps.sets import Named, dump_paths, find_caches, only_cache
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.layout import Layout
 from kvcompress.core.progress import Advance

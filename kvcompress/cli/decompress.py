@@ -34,9 +34,9 @@ def decompress(
     from kvcompress.codecs.compression import decode_blocks, token_ids_of
     from kvcompress.codecs.container import Container
     from kvcompress.codecs.frames import FrameDecoder
-    from kvcompress.core.dump import DumpWriter
-    from kvcompress.core.dump_layout import ShardPlace
-    from kvcompress.core.dump_pairs import PairsWriter, left_out_of_pairs
+    from kvcompress.core.dumps.io import DumpWriter
+    from kvcompress.core.dumps.layout import ShardPlace
+    from kvcompress.core.dumps.pairs import PairsWriter, left_out_of_pairs
     from kvcompress.core.shards import shard_layout
 
     sharding, ranks, stages = bool(tp or pp), tp or 1, pp or 1

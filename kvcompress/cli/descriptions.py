@@ -8,9 +8,9 @@ import msgspec
 
 from kvcompress.codecs.container import Container, is_container
 from kvcompress.codecs.transform.profile_info import is_profile, read_profile_header
-from kvcompress.core.dump_formats import foreign_format
-from kvcompress.core.dump_hints import DumpHints
-from kvcompress.core.dump_index import DumpIndex
+from kvcompress.core.dumps.formats import foreign_format
+from kvcompress.core.dumps.hints import DumpHints
+from kvcompress.core.dumps.index import DumpIndex
 from kvcompress.core.errors import FormatError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout, span
 from kvcompress.core.progress import track_bytes
@@ -82,7 +82,7 @@ def _dump(path: Path, hints: DumpHints, verify: bool) -> dict[str, Any]:
 
 def _shards(folder: Path, hints: DumpHints) -> dict[str, Any]:
     from kvcompress.cli.caches import open_source
-    from kvcompress.core.dump_sets import dump_paths
+    from kvcompress.core.dumps.sets import dump_paths
 
     paths = dump_paths([folder])
     with open_source(folder, hints) as source:

@@ -10,7 +10,7 @@ from typer import Option
 
 from kvcompress.cli.options import Command
 from kvcompress.connectors.transformers.options import ModelOptions
-from kvcompress.core.dump_hints import DumpHints, ModelShape, parse_axes
+from kvcompress.core.dumps.hints import DumpHints, ModelShape, parse_axes
 from kvcompress.core.layout import ModelId
 
 

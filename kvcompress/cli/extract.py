@@ -36,8 +36,8 @@ def _extract_in_vllm(
     from kvcompress.connectors.transformers.loading import load_tokenizer
     from kvcompress.connectors.transformers.prompts import encode_prompt
     from kvcompress.connectors.vllm.offline import NOT_EXCHANGEABLE, offline_vllm, rank_count
-    from kvcompress.core.dump import DumpWriter
-    from kvcompress.core.dump_layout import ShardPlace
+    from kvcompress.core.dumps.io import DumpWriter
+    from kvcompress.core.dumps.layout import ShardPlace
 
     ranks = rank_count(arguments)
     targets = shard_paths(output, ranks) if ranks > 1 else [output]
@@ -60,8 +60,8 @@ def _extract_in_transformers(options: ModelOptions, prompt_file: Path, output: P
     from kvcompress.connectors.transformers.loading import load_model
     from kvcompress.connectors.transformers.prompts import encode_prompt
     from kvcompress.connectors.transformers.ranks import ranks_of
-    from kvcompress.core.dump import DumpWriter
-    from kvcompress.core.dump_layout import ShardPlace
+    from kvcompress.core.dumps.io import DumpWriter
+    from kvcompress.core.dumps.layout import ShardPlace
 
     launch = launched_as()
     targets = shard_paths(output, launch.size) if launch else [output]

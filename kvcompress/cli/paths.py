@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kvcompress.core.dump_formats import SUFFIXES
+from kvcompress.core.dumps.formats import SUFFIXES
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.files import read_text
 

@@ -10,7 +10,7 @@ from kvcompress.cli.options import Force, Profile, Salt, Url
 from kvcompress.cli.paths import check_outputs, read_nonempty_text
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.core.display import show
-from kvcompress.core.dump_hints import DumpHints
+from kvcompress.core.dumps.hints import DumpHints
 from kvcompress.core.errors import InputError, StoreError, UsageError
 from kvcompress.core.files import whole_output
 
@@ -61,7 +61,7 @@ def get(
     """Write the longest stored prefix of a prompt to a file. Fails on a miss."""
     from kvcompress.cli.caches import open_source
     from kvcompress.core.cache import as_token_ids
-    from kvcompress.core.dump import DumpWriter
+    from kvcompress.core.dumps.io import DumpWriter
     from kvcompress.storage.keys import Namespace
     from kvcompress.storage.store import Store
     from kvcompress.storage.transfer import export_prefix, namespace_named, require_no_errors

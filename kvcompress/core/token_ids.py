@@ -6,8 +6,8 @@ import re
 import torch
 
 from kvcompress.core.cache import as_token_ids
-from kvcompress.core.dump_formats import foreign_format, open_dump_file
-from kvcompress.core.dump_names import ID_NAMES
+from kvcompress.core.dumps.formats import foreign_format, open_dump_file
+from kvcompress.core.dumps.names import ID_NAMES
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.files import PathLike, read_text, require_file
 

@@ -17,7 +17,7 @@ from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.connectors.transformers.ranks import Ranks
 from kvcompress.connectors.vllm.offline import NOT_EXCHANGEABLE, Offline, offline_vllm, require_usable
 from kvcompress.core.cache import KVCache
-from kvcompress.core.dump import load_dump, save_dump
+from kvcompress.core.dumps.io import load_dump, save_dump
 from kvcompress.core.errors import UnsupportedError, UsageError
 from kvcompress.core.progress import track
 from kvcompress.eval import runner

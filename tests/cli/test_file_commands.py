@@ -147,7 +147,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(options):
 PAUSING = """
 import signal, time
 from kvcompress.cli import main
-from kvcompress.core.dump import DumpWriter
+from kvcompress.core.dumps.io import DumpWriter
 
 def write_and_wait(writer, block, write=DumpWriter.write):
     write(writer, block)

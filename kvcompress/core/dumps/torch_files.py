@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from kvcompress.core.archives import open_archive, require_plausible_size, verify_archive
-from kvcompress.core.dump_files import Described, DumpFile
+from kvcompress.core.dumps.archives import open_archive, require_plausible_size, verify_archive
+from kvcompress.core.dumps.files import Described, DumpFile
 from kvcompress.core.errors import FormatError, InputError
 from kvcompress.core.files import PathLike
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from itertools import product
 from typing import NamedTuple
 
-from kvcompress.core.dump_axes import Shape, find_axes
-from kvcompress.core.dump_files import Described
-from kvcompress.core.dump_formats import open_dump_file
-from kvcompress.core.dump_hints import AXES, Axes, DumpHints
-from kvcompress.core.dump_layout import METADATA_KEY, is_our_name, layout_of, read_metadata
-from kvcompress.core.dump_names import ID_NAMES, MASK_NAME, ROLES, slot_of
+from kvcompress.core.dumps.axes import Shape, find_axes
+from kvcompress.core.dumps.files import Described
+from kvcompress.core.dumps.formats import open_dump_file
+from kvcompress.core.dumps.hints import AXES, Axes, DumpHints
+from kvcompress.core.dumps.layout import METADATA_KEY, is_our_name, layout_of, read_metadata
+from kvcompress.core.dumps.names import ID_NAMES, MASK_NAME, ROLES, slot_of
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.files import PathLike
 

@@ -1,7 +1,7 @@
 """Tells the formats of dumps apart by their first bytes, whatever the files' names."""
 
-from kvcompress.core.archives import open_archive
-from kvcompress.core.dump_files import DumpFile, SafetensorsFile
+from kvcompress.core.dumps.archives import open_archive
+from kvcompress.core.dumps.files import DumpFile, SafetensorsFile
 from kvcompress.core.files import PathLike, require_file
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".npz", ".npy")
@@ -26,11 +26,11 @@ def open_dump_file(path: PathLike) -> DumpFile:
         with open_archive(path) as archive:
             kind = "pt" if any(name.endswith("/data.pkl") for name in archive.namelist()) else "npz"
     if kind in ("npy", "npz"):
-        from kvcompress.core.dump_numpy import NpyFile, NpzFile
+        from kvcompress.core.dumps.numpy_files import NpyFile, NpzFile
 
         return NpyFile(path) if kind == "npy" else NpzFile(path)
 
-    from kvcompress.core.dump_torch import TorchFile, bare_pickle_error
+    from kvcompress.core.dumps.torch_files import TorchFile, bare_pickle_error
 
     if kind == "pickle":
         raise bare_pickle_error(path)

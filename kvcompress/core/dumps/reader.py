@@ -6,10 +6,10 @@ import torch
 from msgspec.structs import replace
 
 from kvcompress.core.cache import KVCache, layer_like, token_ids_in
-from kvcompress.core.dump_hints import DumpHints
-from kvcompress.core.dump_index import DumpIndex
-from kvcompress.core.dump_layout import tensor_name
-from kvcompress.core.dump_names import MASK_NAME
+from kvcompress.core.dumps.hints import DumpHints
+from kvcompress.core.dumps.index import DumpIndex
+from kvcompress.core.dumps.layout import tensor_name
+from kvcompress.core.dumps.names import MASK_NAME
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.layout import Layout, ModelId
 from kvcompress.core.token_ids import ids_of_row, supplied_ids

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvcompress.core.dump_hints import DumpHints
-from kvcompress.core.dump_reader import Dump
+from kvcompress.core.dumps.hints import DumpHints
+from kvcompress.core.dumps.reader import Dump
 from kvcompress.core.errors import InputError, MismatchError, UsageError
 from kvcompress.core.files import PathLike
 from kvcompress.core.shards import JoinedShards

@@ -13,9 +13,9 @@ import torch
 
 from kvcompress.core.cache import KVCache, TokenIds
 from kvcompress.core.dtypes import FLOAT_TYPES
-from kvcompress.core.dump_hints import DumpHints, ModelShape, parse_axes
-from kvcompress.core.dump_layout import TOKEN_IDS, ShardPlace, metadata_of, tensor_name
-from kvcompress.core.dump_sets import dump_paths, find_caches, only_cache
+from kvcompress.core.dumps.hints import DumpHints, ModelShape, parse_axes
+from kvcompress.core.dumps.layout import TOKEN_IDS, ShardPlace, metadata_of, tensor_name
+from kvcompress.core.dumps.sets import dump_paths, find_caches, only_cache
 from kvcompress.core.errors import UsageError
 from kvcompress.core.files import PathLike, whole_output
 from kvcompress.core.layout import Layout

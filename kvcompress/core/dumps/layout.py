@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvcompress.core.dtypes import FLOAT_TYPES
-from kvcompress.core.dump_files import Described
+from kvcompress.core.dumps.files import Described
 from kvcompress.core.errors import InputError
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import permutations
 
-from kvcompress.core.dump_hints import AXES, Axes, DumpHints
+from kvcompress.core.dumps.hints import AXES, Axes, DumpHints
 from kvcompress.core.errors import InputError, MismatchError
 
 Shape = tuple[int, ...]

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvcompress.core.cache import CacheSource
-from kvcompress.core.dump_formats import SUFFIXES
-from kvcompress.core.dump_hints import DumpHints
-from kvcompress.core.dump_index import DumpIndex
-from kvcompress.core.dump_ranks import joined_by_order, natural_order
-from kvcompress.core.dump_reader import Dump
+from kvcompress.core.dumps.formats import SUFFIXES
+from kvcompress.core.dumps.hints import DumpHints
+from kvcompress.core.dumps.index import DumpIndex
+from kvcompress.core.dumps.ranks import joined_by_order, natural_order
+from kvcompress.core.dumps.reader import Dump
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.layout import span
 from kvcompress.core.shards import JoinedShards, missing_parts, origin_of
