@@ -1,4 +1,4 @@
-"""Mutates what our parsers read. Each must work or raise a `KVCompressError`, within a cap on memory.
+"""Mutates what our parsers read. Each must work or raise a `KVCompressError`, within caps on memory and time.
 
 python tests/fuzz.py [TARGET...] [--rounds N] [--seed N]
 
@@ -10,6 +10,7 @@ import json
 import logging
 import random
 import resource
+import signal
 import sys
 import tempfile
 import traceback
@@ -27,7 +28,7 @@ from kvcompress.codecs.registry import codec_for
 from kvcompress.storage.registry import open_url
 
 GOLDEN = Path(__file__).parent / "golden" / "v1"
-SPARE_BYTES = 2**29
+SPARE_BYTES, ROUND_SECONDS = 2**29, 30
 NUMBERS = [0, 1, 2, 3, 7, 255, 256, 1024, 1025, 2**16, 2**24, 2**31 - 1, 2**31, 2**32, 2**63 - 1, -1]
 OTHERS = [
     None,
@@ -174,6 +175,10 @@ def cap_memory():
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
+def give_up(*_):
+    raise TimeoutError("it hangs")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", default=list(TARGETS))
@@ -185,10 +190,12 @@ def main():
     golden()
     warnings.simplefilter("error", RuntimeWarning)
     cap_memory()
+    signal.signal(signal.SIGALRM, give_up)
     for name in args.targets:
         outcomes = Counter()
         for number in range(args.rounds):
             try:
+                signal.alarm(ROUND_SECONDS)
                 TARGETS[name](random.Random(f"{args.seed} {number}"))
                 outcomes["worked"] += 1
             except kvc.KVCompressError:

@@ -271,6 +271,8 @@ def _within(inner: range, outer: range) -> slice:
 def span(numbers: Iterable[int]) -> str:
     """Increasing numbers in short, as in `0-3, 7`."""
     runs: list[list[int]] = []
+    if isinstance(numbers, range) and numbers.step == 1 and numbers:  # a damaged file may declare billions
+        runs, numbers = [[numbers[0], numbers[-1]]], ()
     for number in numbers:
         if runs and runs[-1][1] == number - 1:
             runs[-1][1] = number

@@ -73,6 +73,10 @@ def test_what_declares_too_much_is_refused_before_it_is_allocated(tmp_path):
         "layers.kvc": (declaring("lossless", layout(layers=2**30)), "layers are more than the limit"),
         "listed.kvc": (declaring("lossless", layout(layers=1024, listed=10**5)), "more than the limit of 1,024 layers"),
         "heads.kvc": (declaring("lossless", layout(heads=2**30)), "heads are more than the limit"),
+        "range.kvc": (
+            declaring("none", [0, 1, 1, [[[0], [1, 0, 2**31 - 1, 2, [], [], None]]]]),
+            "0-2147483646 are not",
+        ),
         "width.kvc": (declaring("lossless", layout(width=2**30)), "channels in a head are more than the limit"),
         "frame.kvc": (declaring("lossless", layout(tokens=2**24)), "bytes, more than the limit"),
         "frameless.kvc": (declaring("lossless", layout(10**6, 256, listed=256), False), "frames are missing"),
