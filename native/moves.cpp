@@ -145,6 +145,17 @@ void copy_values(const Kernel& kernel, const View& from, const View& to) {
     for_float_heads(kernel, from, to, copy);
 }
 
+void prefetch(const View& view) {
+  const int inner = view.stride[2] == 1 ? 2 : 1, outer = 3 - inner;
+  const ptrdiff_t size = view.bytes_each;
+  for (ptrdiff_t head = 0; head < view.shape[0] && view.stride[inner] == 1; ++head) {
+    for (ptrdiff_t row = 0; row < view.shape[outer]; ++row) {
+      const char* start = static_cast<char*>(view.data) + (head * view.stride[0] + row * view.stride[outer]) * size;
+      for (ptrdiff_t at = 0; at < view.shape[inner] * size; at += 64) __builtin_prefetch(start + at, 0, 2);
+    }
+  }
+}
+
 void rotate_values(const Kernel& kernel, const View& from, const View& to, const Rotation& rotation) {
   const size_t tokens = from.shape[1], width = from.shape[2];
   if (rotation.offset > width || 2 * rotation.pairs > width - rotation.offset)

@@ -16,6 +16,9 @@ struct View {
 
 void copy_values(const Kernel& kernel, const View& from, const View& to);
 
+// For a block, since no processor foresees the jump to it.
+void prefetch(const View& view);
+
 // RoPE: `cos` and `sin` are [tokens, pairs], and the pairs fill the channels from `offset` on.
 struct Rotation {
   const float *cos, *sin;

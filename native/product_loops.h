@@ -30,5 +30,5 @@ KVC_TARGET void sparse(const Term* terms, size_t count, const Pair* tile, int32_
     for (size_t i = 0; i < kVectors; ++i) multiply_add(totals[i], factor, weights[i]);
   }
 #pragma GCC unroll 8
-  for (size_t i = 0; i < kVectors; ++i) reinterpret_cast<Vector*>(sums)[i] = totals[i];
+  for (size_t i = 0; i < kVectors; ++i) std::memcpy(sums + i * kSumsEach, &totals[i], sizeof(Vector));
 }

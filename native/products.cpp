@@ -11,6 +11,7 @@ constexpr float kLargestEntry = 32767;
 // The product of two vectors of this length fits 31 bits, with room for their rounding up to kMostInputs.
 constexpr float kLongestVector = 46000;
 constexpr size_t kMostInputs = 1 << 18;
+constexpr size_t kFirstPairs = 96;  // 24 KiB of a sparse tile
 
 size_t rounded_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
 
@@ -146,19 +147,24 @@ bool SparseWeights::synthesise(const Kernel& kernel, const Symbols& symbols, con
   const size_t tokens = symbols.tokens.size();
   SparseRows sparse(tokens, pairs_);
   const auto restored = scratch<float>(tokens * kSparseTile);
+  const auto first_sums = scratch<int32_t>(tokens * kSparseTile);
   return vectorised(kernel, [&] {
     if (!sparse.fill(symbols, inputs)) return false;
+    std::vector<size_t> first_terms(tokens);
+    for (size_t token = 0; token < tokens; ++token)
+      first_terms[token] = std::ranges::count_if(sparse.of(token), [](Term term) { return term.number < kFirstPairs; });
     // All tokens use one tile while it is in the cache. Prediction is linear, so it can follow the product.
     for (size_t output = 0; output < outputs; output += kSparseTile) {
       const size_t width = std::min(kSparseTile, outputs - output);
-      const size_t lines_each = output + kSparseTile < outputs && tokens >= 64 ? pairs_ * kSparseTile / 16 / tokens : 0;
+      // The first components are dense, and few enough to stay in the nearest cache if all tokens take them first.
+      for (size_t token = 0; token < tokens; ++token)
+        loops.sparse(sparse.of(token).data(), first_terms[token], tile_at(output), &first_sums[token * kSparseTile]);
       for (size_t token = 0; token < tokens; ++token) {
-        for (size_t line = token * lines_each / 2; line < (token + 1) * lines_each / 2; ++line)
-          __builtin_prefetch(tile_at(output + kSparseTile) + 16 * line, 0, 1);
+        const auto rest = sparse.of(token).subspan(first_terms[token]);
         alignas(64) int32_t sums[kSparseTile];
-        loops.sparse(sparse.of(token).data(), sparse.of(token).size(), tile_at(output), sums);
+        loops.sparse(rest.data(), rest.size(), tile_at(output), sums);
         float* __restrict ours = restored.get() + token * kSparseTile;
-        for (size_t i = 0; i < kSparseTile; ++i) ours[i] = float(sums[i]) * steps[token];
+        for (size_t i = 0; i < kSparseTile; ++i) ours[i] = float(sums[i] + first_sums[token * kSparseTile + i]) * steps[token];
         links.add_prediction(token, restored.get(), kSparseTile);
         float* __restrict row = rows + token * outputs + output;
         for (size_t i = 0; i < width; ++i) row[i] = ours[i] * scales_[output + i] + mean[output + i];

@@ -9,6 +9,7 @@ import kvcompress as kvc
 from benchmarks.speed.measuring import Row, Timed, faster, take_turns
 from benchmarks.speed.workload import Workload
 from kvcompress.connectors.paged import Blocks, PagedCache, paged_layer
+from kvcompress.core.tensors import allocate
 from kvcompress.eval.contenders import seconds_since
 
 BLOCK_TOKENS = 32
@@ -30,14 +31,15 @@ def compare(cache: kvc.KVCache, layout: str, turns: int) -> Iterator[Row]:
 
         return run
 
+    def copy_to_new() -> torch.Tensor:
+        return next(allocate([(flat.shape, flat.dtype)], flat.device)).copy_(flat)
+
     scatter, copy = take_turns(turns, timed(lambda: paged.scatter(cache, table)), timed(lambda: existing.copy_(flat)))
     assert all(map(torch.equal, cache.parts(), paged.gather(table, 0, tokens).parts()))
-    gather, again = take_turns(
-        turns, timed(lambda: paged.gather(table, 0, tokens)), timed(lambda: existing.copy_(flat))
-    )
+    gather, again = take_turns(turns, timed(lambda: paged.gather(table, 0, tokens)), timed(copy_to_new))
     where = f"the `{layout}` layout" + ("" if first.is_cpu else " on a GPU")
     yield faster(f"Scatter to {where}", "a contiguous copy", scatter, copy, 0.5)
-    yield faster(f"Gather from {where}", "a contiguous copy", gather, again, 0.5)
+    yield faster(f"Gather from {where}", "a contiguous copy, also into new memory", gather, again, 0.5)
 
 
 def measure(workload: Workload, device: str = "cpu") -> Iterator[Row]:

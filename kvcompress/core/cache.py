@@ -257,19 +257,8 @@ class KVCache:
 
     def to_dtype(self, dtype: torch.dtype) -> "KVCache":
         """The cache with its per-token tensors rounded to `dtype`. State keeps its precision."""
-
-        def grows(tensor: torch.Tensor) -> bool:
-            return tensor.is_cpu and dtype == torch.float32 != tensor.dtype
-
-        tensors = (tensor for layer in self.layers.values() for tensor in layer.tensors.values())
-        made = allocate([(tensor.shape, dtype) for tensor in tensors if grows(tensor)])
         layers = {
-            index: replace(
-                layer,
-                tensors={
-                    name: next(made).copy_(t) if grows(t) else rounded_to(t, dtype) for name, t in layer.tensors.items()
-                },
-            )
+            index: replace(layer, tensors={name: rounded_to(tensor, dtype) for name, tensor in layer.tensors.items()})
             for index, layer in self.layers.items()
         }
         return KVCache.of(self.layout, layers, self.token_ids)

@@ -40,7 +40,7 @@ def map_in_threads(work: Callable[[Item], Result], items: Iterable[Item], thread
                 running.append(pool.submit(work, item))
             except RuntimeError:
                 running.append(in_background(partial(work, item)))
-            if len(running) > threads:
+            if len(running) > 2 * threads:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

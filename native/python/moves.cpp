@@ -43,8 +43,13 @@ void bind_moves(nb::module_& m) {
         require(source_blocks.size() == target_blocks.size(), "each block needs a source and a target");
         nb::gil_scoped_release released;
         const Kernel& chosen = kernel_named(kernel);
-        for (size_t i = 0; i < source_blocks.size(); ++i)
+        for (size_t i = 0; i < source_blocks.size(); ++i) {
+          if (i + 1 < source_blocks.size()) {
+            prefetch(view_of(source, source_blocks(i + 1)));
+            prefetch(view_of(target, target_blocks(i + 1)));
+          }
           copy_values(chosen, view_of(source, source_blocks(i)), view_of(target, target_blocks(i)));
+        }
       },
       in("kernel"), in("source"), in("source_blocks"), out("target"), in("target_blocks"));
 

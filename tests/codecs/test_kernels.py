@@ -141,7 +141,7 @@ def test_threads_keep_the_order_stay_just_ahead_and_end_before_an_error_is_raise
     assert [next(results) for _ in range(5)] == list(range(5))
     with pytest.raises(KeyError):
         next(results)
-    assert len(taken) == 8 and not running
+    assert len(taken) == 10 and not running
 
 
 @pytest.mark.parametrize("count", ["0", "two", "-1"])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from transformers import Cache, DynamicCache
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvcompress.connectors.transformers.forward import Model, new_cache
 from kvcompress.connectors.transformers.layers import KeepingWindowLayer, fill_layer, read_layer
@@ -59,14 +59,11 @@ def to_transformers(
     """A cache object with a row for each cache, padded on the left to the longest or to `length`.
 
     Each layer is on its own device, in its own dtype. A cache may have all heads, or just this rank's.
-    With `share`, the result may use the caches' memory until the model's next pass, and never changes it.
+    With `share`, the result may use the caches' memory and dtypes until the model's next pass, and never changes it.
     """
     past, (shape, devices, _) = new_cache(model) if into is None else into, placement_of(model)
     length = max(length, *(row.tokens for row in rows))
     setattr(past, LOSSY_MARK, any(row.layout.lossy or is_narrower(row.layout, shape) for row in rows))
-    own_types = {(devices[index].type, t.dtype) for index in devices for t in shape.layers[index].tensors}
-    if share and len(rows) == 1 and own_types == {("cpu", "float32")}:
-        rows = [rows[0].to_dtype(torch.float32)]  # quicker than a layer at a time
     for index, device in devices.items() if length else ():
         expected = shape.layers[index]
         for row in rows:
@@ -79,7 +76,12 @@ def to_transformers(
             for row in rows:
                 where = row.layout.locate(index, expected.head_range, row.layout.positions(index)) if row.tokens else ()
                 found.append(row.layers[index].tensors[part.name][where] if row.tokens else None)
-            tensors[part.name] = _stacked(found, size, torch_dtype(part.dtype), device)
+            dtype, given = torch_dtype(part.dtype), found[0].dtype if found[0] is not None else None
+            # Such a layer copies all that it holds at its next update, and that copy widens it at no cost.
+            stays_narrow = share and len(rows) == 1 and type(past.layers[index]) is DynamicLayer
+            if stays_narrow and dtype == torch.float32 and given in (torch.bfloat16, torch.float16):
+                dtype = given or dtype
+            tensors[part.name] = _stacked(found, size, dtype, device)
         for state in expected.states:
             found = [row.layers[index].states[state.name] if row.tokens else None for row in rows]
             states[state.name] = _stacked(found, state.shape, torch_dtype(state.dtype), device)
