@@ -58,9 +58,9 @@ def measure(workload: Workload) -> Iterator[Row]:
 
         times = take_turns(turns, turns_of(ours).__next__, turns_of(plain).__next__, warm_up=False)
     yield faster(f"vLLM serving {AT_ONCE} requests at once", "no connector", *times, 2)
-    for kind, with_store, without in zip(("first token", "later tokens"), *waits.values(), strict=True):
+    for kind, with_store, without in zip(("the first token", "later tokens"), *waits.values(), strict=True):
         slowest, theirs = np.percentile(with_store, 99), np.percentile(without, 99)
         note = f"{1000 * slowest:,.0f} and {1000 * theirs:,.0f} ms, among {len(with_store)} waits"
         yield figure(
-            f"Its p99 wait for the {kind}", "no connector", float(slowest / theirs), "times the time", note=note
+            f"Its p99 wait for {kind}", "no connector", float(slowest / theirs), "times the time", note=note
         )
