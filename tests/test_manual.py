@@ -17,7 +17,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def commands_in(page):
-    blocks = "\n".join(re.findall(r"^```\w*\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    blocks = "\n".join(
+        re.findall(r"^```\w*\n(.*?)^```", page.read_text().replace("\\\n", ""), re.DOTALL | re.MULTILINE)
+    )
     return [shlex.split(line, comments=True) for line in re.findall(r"(?:^|-m )kvcompress (.*)", blocks, re.MULTILINE)]
 
 

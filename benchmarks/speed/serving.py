@@ -61,6 +61,4 @@ def measure(workload: Workload) -> Iterator[Row]:
     for kind, with_store, without in zip(("the first token", "later tokens"), *waits.values(), strict=True):
         slowest, theirs = np.percentile(with_store, 99), np.percentile(without, 99)
         note = f"{1000 * slowest:,.0f} and {1000 * theirs:,.0f} ms, among {len(with_store)} waits"
-        yield figure(
-            f"Its p99 wait for {kind}", "no connector", float(slowest / theirs), "times the time", note=note
-        )
+        yield figure(f"Its p99 wait for {kind}", "no connector", float(slowest / theirs), "times the time", note=note)
