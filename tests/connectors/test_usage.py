@@ -264,6 +264,15 @@ def test_what_is_generated_on_rounded_values_stays_marked(tiny, dtype, options):
     assert taken.layout.lossy == (dtype != torch.float32)
 
 
+@pytest.mark.parametrize("cached", [30, len(IDS) - 1])
+def test_a_narrower_cache_acts_as_its_widened_copy_and_is_left_unchanged(tiny, cached):
+    cache = kvc.extract(tiny, IDS[:cached], dtype=torch.bfloat16)
+    before, options = cache.copy(), {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    narrow, wide = (kvc.generate(tiny, IDS, given, **options) for given in (cache, cache.to_dtype(torch.float32)))
+    assert all(map(torch.equal, narrow.logits, wide.logits)) and all(map(torch.equal, cache.parts(), before.parts()))
+    assert narrow.past_key_values.layers[0].keys.dtype == torch.float32
+
+
 def test_what_is_computed_on_a_lossy_hit_stays_from_exact_readers(tiny, tiny_profile, tmp_path):
     longer = torch.cat([IDS, random_ids(600, 1)])
     with kvc.Store(tmp_path, "transform", profile=tiny_profile) as lossy:
