@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, TypeVar, cast
+from typing import BinaryIO, NamedTuple, TypeVar, cast
 
 import torch
 from msgspec.structs import replace
@@ -111,9 +111,8 @@ def assemble(
 ) -> KVCache:
     """The file's cache, or the layers and heads of it that `part` has."""
     if container.layout.nbytes > _TRUSTED_RATIO * container.stored_bytes:
-        for number, frame in enumerate(container.frames()):
-            with container.naming(f"frame {number}"):
-                require_backing(frame, decoder.codec(frame.representation))
+        for job in _frames_with_codecs(container, decoder):
+            _run(container, require_backing, job)
     cache = KVCache.empty(part or container.layout, token_ids_of(container), device)
     for _ in _for_frames(container, decoder, torch.device(device), partial(decode_frame_into, target=cache)):
         pass
@@ -123,16 +122,25 @@ def assemble(
 def _for_frames(
     container: Container, decoder: FrameDecoder, device: torch.device, work: Callable[[Frame, Codec], Result]
 ) -> Iterator[Result]:
-    def with_codecs() -> Iterator[tuple[int, Frame, Codec]]:
-        for number, frame in enumerate(container.frames()):
-            with container.naming(f"frame {number}"):
-                codec = decoder.codec(frame.representation)
-            yield number, frame, codec
-
-    def run(job: tuple[int, Frame, Codec]) -> Result:
-        with container.naming(f"frame {job[0]}"):
-            return work(*job[1:])
-
-    jobs = with_codecs()
+    jobs = _frames_with_codecs(container, decoder)
     if first := next(jobs, None):
-        yield from map_in_threads(run, chain([first], jobs), coding_threads(first[2], device, container.layout.nbytes))
+        threads = coding_threads(first.codec, device, container.layout.nbytes)
+        yield from map_in_threads(partial(_run, container, work), chain([first], jobs), threads)
+
+
+class _Job(NamedTuple):
+    number: int
+    frame: Frame
+    codec: Codec
+
+
+def _frames_with_codecs(container: Container, decoder: FrameDecoder) -> Iterator[_Job]:
+    for number, frame in enumerate(container.frames()):
+        with container.naming(f"frame {number}"):
+            codec = decoder.codec(frame.representation)
+        yield _Job(number, frame, codec)
+
+
+def _run(container: Container, work: Callable[[Frame, Codec], Result], job: _Job) -> Result:
+    with container.naming(f"frame {job.number}"):
+        return work(job.frame, job.codec)
