@@ -18,6 +18,7 @@ void build_search_tree(Table& table) {
       table.tree[level][path] = int16_t(int(table.start[symbol]) - 1 - 0x8000);
     }
   }
+  std::ranges::fill(table.tree[0], int16_t(table.tree[0][0]));  // the root needs no lookup
 }
 
 }  // namespace

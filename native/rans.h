@@ -16,7 +16,7 @@ constexpr size_t kMaxSymbols = 32;
 // [2^16, 2^32): its low word is the slot, and its high word is what the frequency multiplies.
 constexpr uint32_t kTotal = 1u << 16;
 // A kernel may touch this many words outside a stream; its caller pads the buffer by as much.
-constexpr size_t kWordSlack = kLanes;
+constexpr size_t kWordSlack = kMostSets * kLanes;
 
 struct Table {
   Table(const uint16_t* frequencies, unsigned raw_bits);

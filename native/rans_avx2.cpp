@@ -103,26 +103,43 @@ KVC_AVX2_INLINE void multiply_add(Vector& high, Vector& low, Vector frequency, V
   high = _mm256_add_epi16(with_carry, at_least(low, offset));
 }
 
-// Finds 16 symbols and takes them out of their states. Modulo 2^16, the least of (slot - boundary) over the
+// A symbol's bits are the branches of its search, the first being the highest. The last is left out here.
+template <int Depth>
+constexpr auto kSymbolOfPath = [] {
+  std::array<uint8_t, 16> symbols{};
+  for (unsigned path = 0; path < 16; ++path)
+    for (int level = 0; level < Depth - 1; ++level) symbols[path] |= uint8_t((path >> level & 1) << (Depth - 1 - level));
+  return symbols;
+}();
+
+// Finds 32 symbols and takes them out of their states. Modulo 2^16, the least of (slot - boundary) over the
 // boundaries visited is the slot's offset in its symbol, and the greatest is that offset less the frequency.
 template <int Depth>
-KVC_AVX2_INLINE Vector pop_symbols(const Table& table, Vector& high, Vector& low) {
-  const Vector slot = _mm256_xor_si256(low, words_of(0x8000)), previous_slot = _mm256_sub_epi16(slot, words_of(1));
-  Vector least = low, greatest = low, path = words_of(0x0100);
-  Vector symbol = _mm256_setzero_si256(), beyond = symbol;
+KVC_AVX2_INLINE Vector pop_symbols(const Table& table, States& states) {
+  Vector slot[2], least[2], greatest[2], path[2], beyond[2];
+  for (int reg = 0; reg < 2; ++reg) {
+    slot[reg] = _mm256_xor_si256(states.low[reg], words_of(0x8000));
+    least[reg] = greatest[reg] = states.low[reg];
+    path[reg] = words_of(0x0100);
+  }
 #pragma GCC unroll 5
   for (int level = 0; level < Depth; ++level) {
-    Vector last = _mm256_shuffle_epi8(load_twice(table.tree[level]), path);
-    if (level == 4) last = _mm256_blendv_epi8(last, _mm256_shuffle_epi8(load_twice(table.tree[4] + 8), path), beyond);
-    beyond = _mm256_cmpgt_epi16(slot, last);
-    path = _mm256_add_epi16(path, _mm256_and_si256(beyond, words_of(0x0202 << level)));
-    symbol = _mm256_sub_epi16(_mm256_add_epi16(symbol, symbol), beyond);
-    const Vector distance = _mm256_sub_epi16(previous_slot, last);
-    least = _mm256_min_epu16(least, distance);
-    greatest = _mm256_max_epu16(greatest, distance);
+#pragma GCC unroll 2
+    for (int reg = 0; reg < 2; ++reg) {
+      Vector last = load_twice(table.tree[level]);
+      if (level > 0) last = _mm256_shuffle_epi8(last, path[reg]);
+      if (level == 4) last = _mm256_blendv_epi8(last, _mm256_shuffle_epi8(load_twice(table.tree[4] + 8), path[reg]), beyond[reg]);
+      beyond[reg] = _mm256_cmpgt_epi16(slot[reg], last);
+      if (level < Depth - 1) path[reg] = _mm256_add_epi16(path[reg], _mm256_and_si256(beyond[reg], words_of(0x0202 << level)));
+      const Vector distance = _mm256_sub_epi16(_mm256_sub_epi16(slot[reg], words_of(1)), last);
+      least[reg] = _mm256_min_epu16(least[reg], distance);
+      greatest[reg] = _mm256_max_epu16(greatest[reg], distance);
+    }
   }
-  multiply_add(high, low, _mm256_sub_epi16(least, greatest), least);
-  return symbol;
+  for (int reg = 0; reg < 2; ++reg)
+    multiply_add(states.high[reg], states.low[reg], _mm256_sub_epi16(least[reg], greatest[reg]), least[reg]);
+  const Vector paths = _mm256_packus_epi16(_mm256_srli_epi16(path[0], 9), _mm256_srli_epi16(path[1], 9));
+  return _mm256_sub_epi8(_mm256_shuffle_epi8(load_twice(&kSymbolOfPath<Depth>), paths), _mm256_packs_epi16(beyond[0], beyond[1]));
 }
 
 KVC_AVX2_INLINE void refill(States& states, const uint16_t*& words, size_t count) {
@@ -144,13 +161,12 @@ KVC_AVX2_INLINE void refill(States& states, const uint16_t*& words, size_t count
 }
 
 template <int Depth>
-KVC_AVX2_INLINE Vector decode_step(const Table& table, States& states, const uint16_t*& words, size_t count) {
+KVC_AVX2_INLINE Vector decode_first_lanes(const Table& table, States& states, const uint16_t*& words, size_t count) {
   const States old = states;
-  const Vector first = pop_symbols<Depth>(table, states.high[0], states.low[0]);
-  const Vector second = pop_symbols<Depth>(table, states.high[1], states.low[1]);
+  const Vector symbols = pop_symbols<Depth>(table, states);
   if (count < kLanes) restore_idle_lanes(states, old, count);
   refill(states, words, count);
-  return _mm256_packus_epi16(first, second);
+  return symbols;
 }
 
 // Takes a step only if every lane holds symbol 0 and none needs a word.
@@ -173,19 +189,23 @@ KVC_AVX2 const uint16_t* decode_run(const Run& run, States* shared, const uint16
   States states[Sets];  // a local copy stays in registers
   for (size_t set = 0; set < Sets; ++set) states[set] = shared[set];
   size_t left = run.length;
-  for (; left >= Sets * kLanes; left -= Sets * kLanes) {
-#pragma GCC unroll 2
-    for (size_t set = 0; set < Sets; ++set, symbols += kLanes) {
-      const bool skipped = Sets == 1 && sparse && skip_zeros(zero_frequency, states[set]);
-      store_whole(symbols, skipped ? _mm256_setzero_si256() : decode_step<Depth>(table, states[set], words, kLanes));
-      if (words > words_end) return words;
+  for (; left >= Sets * kLanes; left -= Sets * kLanes, symbols += Sets * kLanes) {
+    if (Sets == 1 && sparse && skip_zeros(zero_frequency, states[0])) {
+      store_whole(symbols, _mm256_setzero_si256());
+      continue;
     }
+    // In this order, the processor overlaps the sets' long chains of steps.
+#pragma GCC unroll 2
+    for (size_t set = 0; set < Sets; ++set) store_whole(symbols + set * kLanes, pop_symbols<Depth>(table, states[set]));
+#pragma GCC unroll 2
+    for (size_t set = 0; set < Sets; ++set) refill(states[set], words, kLanes);
+    if (words > words_end) return words;
   }
   for (size_t set = 0; set < Sets; ++set) shared[set] = states[set];
   for (size_t at = 0; at < left && words <= words_end; at += kLanes) {
     uint8_t last[kLanes];
     const size_t count = std::min(left - at, kLanes);
-    store_whole(last, decode_step<Depth>(table, shared[at / kLanes], words, count));
+    store_whole(last, decode_first_lanes<Depth>(table, shared[at / kLanes], words, count));
     std::memcpy(symbols + at, last, count);
   }
   return words;

@@ -43,7 +43,7 @@ def file_reads(folder: Path) -> Plain:
 
 
 def pipelined_gets(url: str, prefix: str) -> Plain:
-    client = redis.Redis.from_url(url, socket_read_size=2**19)  # as our own client has it
+    client = redis.Redis.from_url(url, socket_read_size=2**19)  # quicker than its default
 
     def get(keys: list[str]) -> list[bytes]:
         pipeline = client.pipeline(transaction=False)

@@ -3,6 +3,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_Buffer = bytes | bytearray | memoryview
 _Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
 _Numbers = NDArray[np.int64]
@@ -30,24 +31,21 @@ def encode_integers(
 def decode_integers(
     tables: Tables, choices: _Numbers, lengths: _Numbers, kernel: str, stream: _Bytes, values: NDArray[np.int32]
 ) -> None: ...
-def split_floats(
+def pack_floats(tensors: list[_Words], packed: _Bytes) -> None: ...
+def unpack_floats(packed: _Buffer, tensors: list[_Words]) -> None: ...
+def encode_floats(
+    kernel: str, tensors: list[_Words], mantissa_bits: list[int], /
+) -> tuple[bytes, bytes, bytes, _Bytes]: ...
+def decode_floats(
     kernel: str,
-    tensors: list[_Words],
-    mantissa_bits: list[int],
-    symbols: _Bytes,
-    pivots: _Bytes,
-    modes: _Bytes,
-    counts: NDArray[np.uint32],
-) -> _Bytes: ...
-def join_floats(
-    kernel: str,
-    symbols: _Bytes,
-    pivots: _Bytes,
-    modes: _Bytes,
-    rest: _Bytes,
+    side: _Buffer,
+    frequencies: NDArray[np.uint16],
+    stream: _Buffer,
+    rest: _Buffer,
     mantissa_bits: list[int],
     tensors: list[_Words],
 ) -> None: ...
+def join_into(pieces: list[_Buffer], joined: _Bytes) -> None: ...
 def copy_values(kernel: str, source: _Words, target: _Words) -> None: ...
 def copy_blocks(
     kernel: str, source: _Words, source_blocks: _Numbers, target: _Words, target_blocks: _Numbers
@@ -85,7 +83,7 @@ def round_predicted(
 
 class Output:
     def __init__(self, expected: int, /) -> None: ...
-    def write(self, piece: bytes | bytearray | memoryview, /) -> int: ...
+    def write(self, piece: _Buffer, /) -> int: ...
     def finish(self) -> bytes: ...
 
 class DenseWeights:

@@ -28,6 +28,7 @@ from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for
 from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.files import PathLike, whole_output
+from kvcompress.core.host_cache import for_frames
 from kvcompress.core.layout import Layout
 from kvcompress.core.threads import map_in_threads
 
@@ -103,7 +104,7 @@ def token_ids_of(container: Container) -> torch.Tensor | None:
 
 def decode_blocks(container: Container, decoder: FrameDecoder) -> Iterator[KVCache]:
     """Holds only a few frames at a time."""
-    return _for_frames(container, decoder, _CPU, partial(decode_frame, device=_CPU))
+    return _map_frames(container, decoder, _CPU, partial(decode_frame, device=_CPU))
 
 
 def assemble(
@@ -114,12 +115,14 @@ def assemble(
         for job in _frames_with_codecs(container, decoder):
             _run(container, require_backing, job)
     cache = KVCache.empty(part or container.layout, token_ids_of(container), device)
-    for _ in _for_frames(container, decoder, torch.device(device), partial(decode_frame_into, target=cache)):
+    for _ in _map_frames(
+        container, decoder, torch.device(device), partial(decode_frame_into, target=for_frames(cache))
+    ):
         pass
     return cache
 
 
-def _for_frames(
+def _map_frames(
     container: Container, decoder: FrameDecoder, device: torch.device, work: Callable[[Frame, Codec], Result]
 ) -> Iterator[Result]:
     jobs = _frames_with_codecs(container, decoder)

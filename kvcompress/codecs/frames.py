@@ -15,6 +15,7 @@ from kvcompress.codecs.transform.profile_home import ProfileLike, profile_with_i
 from kvcompress.core import limits
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.errors import FormatError, InputError, MismatchError, UnsupportedError, UsageError
+from kvcompress.core.host_cache import for_frames
 from kvcompress.core.layout import LayerLayout, Layout
 from kvcompress.core.tensors import is_finite
 from kvcompress.core.threads import map_in_threads, thread_count
@@ -58,7 +59,8 @@ def encode_frames(source: CacheSource, codec: Codec, frame_tokens: int = FRAME_T
         return encode_frame(block, LosslessCodec() if is_recent else codec)
 
     device = source.device if isinstance(source, KVCache) else torch.device("cpu")
-    blocks = map(source.read, plan_frames(source.layout, codec, frame_tokens))
+    read = (for_frames(source) if isinstance(source, KVCache) else source).read
+    blocks = map(read, plan_frames(source.layout, codec, frame_tokens))
     return map_in_threads(encode, blocks, coding_threads(codec, device, source.layout.nbytes))
 
 
@@ -121,7 +123,7 @@ def _decoded_layout(frame: Frame, codec: Codec) -> Layout:
 
 
 def _fill(frame: Frame, codec: Codec, block: KVCache) -> None:
-    if block.layers:
+    if block.layout.layers:
         with torch.inference_mode():  # the block may have been made under it, on another thread
             codec.decode_into(frame.payload, _decoded_layout(frame, codec), block)
 
@@ -147,6 +149,3 @@ class FrameDecoder:
             profile = None if representation.profile is None else profile_with_id(representation.profile, self._profile)
             self._codecs[representation] = codec_type(settings, profile)
         return self._codecs[representation]
-
-    def decode(self, frame: Frame, device: torch.device | str = "cpu", only: Layout | None = None) -> KVCache:
-        return decode_frame(frame, self.codec(frame.representation), torch.device(device), only)

@@ -20,7 +20,7 @@ from kvcompress.core.layout import (
     heads_and_tokens,
     overlap,
 )
-from kvcompress.core.tensors import allocate, rounded_to
+from kvcompress.core.tensors import allocate, bits_of, rounded_to
 
 TokenIds = torch.Tensor | NDArray[Any] | Sequence[int]
 
@@ -201,6 +201,10 @@ class KVCache:
             for named in (layer.tensors, layer.states):
                 yield from (named[name] for name in sorted(named))
 
+    def bits(self) -> list[NDArray[Any]]:
+        """`parts` as arrays of integers. On the CPU they share its memory."""
+        return list(map(bits_of, self.parts()))
+
     def select(
         self, *, layers: Iterable[int] | None = None, start: int | None = None, end: int | None = None
     ) -> "KVCache":
@@ -209,11 +213,9 @@ class KVCache:
 
     def read(self, part: Layout) -> "KVCache":
         """A view of what `part`, a selection from this cache's layout, describes."""
-        layers, last, where = {}, None, (slice(0), slice(0))
-        for index, wanted in part.layers.items():
-            layer, held = self.layers[index], self.layout.layers[index]
-            if last != (last := (held, wanted)):  # neighbouring layers are nearly always alike
-                where = self._locate(index, part)
+        layers = {}
+        for index, wanted, where in self.places(part):
+            layer = self.layers[index]
             layers[index] = layer_like(
                 wanted,
                 {tensor.name: layer.tensors[tensor.name][where] for tensor in wanted.tensors},
@@ -223,6 +225,14 @@ class KVCache:
         view = object.__new__(KVCache)
         view.layers, view.token_ids, view.layout = dict(sorted(layers.items())), token_ids_in(self, part), part
         return view if list(layers) == list(view.layers) else KVCache.of(part, layers, view.token_ids)
+
+    def places(self, part: Layout) -> Iterator[tuple[int, LayerLayout, tuple[slice, slice]]]:
+        """Each layer of `part`, and where its heads and positions lie in this cache's tensors."""
+        last, where = None, (slice(0), slice(0))
+        for index, wanted in part.layers.items():
+            if last != (last := (self.layout.layers[index], wanted)):  # neighbouring layers are nearly always alike
+                where = self._locate(index, part)
+            yield index, wanted, where
 
     def _locate(self, index: int, part: Layout) -> tuple[slice, slice]:
         held, wanted, positions = self.layout.layers[index], part.layers[index], part.positions(index)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import pairwise
 from math import prod
 from typing import Annotated, Self
 
@@ -97,8 +98,8 @@ class LayerLayout(Struct, frozen=True, array_like=True):
             raise InputError("a layer's tensors have no heads")
         for parts in (self.tensors, self.states):
             require_within(len(parts), limits.TENSORS, "tensors in a layer")
-            if len({part.name for part in parts}) < len(parts):
-                raise InputError("a layer has two tensors of one name")
+            if any(first.name >= second.name for first, second in pairwise(parts)):
+                raise InputError("a layer has two tensors of one name, or does not list them by name")
 
     @property
     def parts(self) -> tuple[TensorLayout | StateLayout, ...]:

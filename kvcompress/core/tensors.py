@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvcompress.core.memory import ALIGNMENT, borrow
+
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # NumPy asks the system for huge pages from this size on, and those are several times quicker to touch first.
 _SMALLEST_SLAB = 2**22
 # A slab is freed only with its last tensor.
 _LARGEST_SLAB = 2**26
-_ALIGNMENT = 64
 
 
 def allocate(
@@ -23,17 +24,16 @@ def allocate(
 ) -> Iterator[torch.Tensor]:
     """A tensor whose values are not yet set, for each shape and dtype."""
     sizes = [prod(shape) * dtype.itemsize for shape, dtype in kinds]
-    left, slab = sum(sizes) + _ALIGNMENT * len(sizes), np.empty(0, np.uint8)
+    left, slab = sum(sizes) + ALIGNMENT * len(sizes), np.empty(0, np.uint8)
     uses_slabs = left >= _SMALLEST_SLAB and not pinned and torch.device(device).type == "cpu"
     for (shape, dtype), size in zip(kinds, sizes, strict=True):
         if not (uses_slabs and size):
             yield torch.empty(shape, dtype=dtype, device=device, pin_memory=pinned)
             continue
         if size > len(slab):
-            slab = np.empty(max(min(left, _LARGEST_SLAB), size) + _ALIGNMENT, np.uint8)
-            slab = slab[-slab.ctypes.data % _ALIGNMENT :]
+            slab = borrow(max(min(left, _LARGEST_SLAB), size))
         yield torch.from_numpy(slab[:size]).view(dtype).view(shape)
-        slab, left = slab[size + -size % _ALIGNMENT :], left - size
+        slab, left = slab[size + -size % ALIGNMENT :], left - size
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Work on other threads, also while the interpreter is exiting, when writes still finish and executors refuse."""
 
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +24,7 @@ def thread_count() -> int:
 
     if not (given := os.environ.get("KVCOMPRESS_THREADS")):
         return min(torch.get_num_threads(), _MOST_THREADS)
-    if not (given.isascii() and given.isdigit() and int(given)):
+    if not (re.fullmatch("[0-9]{1,4}", given) and int(given)):
         raise UsageError(f"KVCOMPRESS_THREADS is {given!r}, but must be a positive integer")
     return int(given)
 

@@ -37,6 +37,13 @@ class TierConformance:
         assert tier.get(["b.c-d_e", "absent", "a", "a"]) == [_value("b"), None, b"x", b"x"]
         assert tier.sizes(["b.c-d_e", "absent", "a"]) == [_UNIT, None, 1]
 
+    def test_a_large_value_may_be_a_view(self) -> None:
+        tier, large = self.open(_CAPACITY), _value("large", 7 * _UNIT + 1)
+        tier.put([("large", memoryview(large)), ("small", memoryview(large)[:9])])
+        first = tier.get(["large", "absent", "small"])
+        tier.put([("large", memoryview(large[::-1]))])
+        assert (tier.get(["large"]), first) == ([large[::-1]], [large, None, large[:9]])
+
     def test_empty_calls_do_nothing(self) -> None:
         tier = self.open(_CAPACITY)
         tier.delete([])

@@ -5,11 +5,13 @@ from typing import NamedTuple, TypeVar
 
 import xxhash
 
+from kvcompress.codecs import _native
 from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.frame_header import Frame, PackedLayout
 from kvcompress.codecs.records import Pieces, Record, checksum_of, pack_record, split_records
 from kvcompress.core.errors import FormatError
 from kvcompress.core.layout import ModelId
+from kvcompress.core.memory import SMALLEST_BORROWED, Value, borrow
 from kvcompress.storage.tier import is_pinned
 
 Facts = TypeVar("Facts")
@@ -29,12 +31,16 @@ class ShapeFacts(NamedTuple):
     shape: PackedLayout
 
 
-def pack_entry(key: str, frames: Sequence[Pieces]) -> bytes:
+def pack_entry(key: str, frames: Sequence[Pieces]) -> Value:
     opening = pack_record(_ENTRY_TAG, (key, _seal(map(checksum_of, frames))))
-    return b"".join([opening, *(piece for frame in frames for piece in frame)])
+    pieces = [opening, *(piece for frame in frames for piece in frame)]
+    if (size := sum(map(len, pieces))) < SMALLEST_BORROWED:
+        return b"".join(pieces)
+    _native.join_into(pieces, joined := borrow(size))
+    return joined.data.toreadonly()
 
 
-def open_entry(key: str, value: bytes) -> Entry:
+def open_entry(key: str, value: Value) -> Entry:
     """Raises `FormatError` for damage, and `UnsupportedError` for what a newer version wrote."""
     records = split_records(value)
     (named, seal), _ = _first(next(records, None)).open(_ENTRY_TAG, tuple[str, int])
@@ -48,7 +54,7 @@ def pack_pinned(key: str, facts: object, payload: Buffer = b"") -> bytes:
     return pack_record(_PINNED_TAG, (key, facts), payload)
 
 
-def open_pinned(key: str, value: bytes, facts_type: type[Facts]) -> tuple[Facts, memoryview]:
+def open_pinned(key: str, value: Value, facts_type: type[Facts]) -> tuple[Facts, memoryview]:
     record = _first(next(split_records(value), None))
     (named, facts), payload = record.open(_PINNED_TAG, tuple[str, facts_type])  # type: ignore[valid-type]
     if named != key or len(record.data) != len(value):
@@ -56,7 +62,7 @@ def open_pinned(key: str, value: bytes, facts_type: type[Facts]) -> tuple[Facts,
     return facts, payload
 
 
-def verify_value(key: str, value: bytes) -> None:
+def verify_value(key: str, value: Value) -> None:
     open_pinned(key, value, object) if is_pinned(key) else open_entry(key, value)
 
 

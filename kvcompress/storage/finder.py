@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcompress.core.files import PathLike
+from kvcompress.core.memory import Value
 from kvcompress.storage.formats import Formats, Outline
 from kvcompress.storage.guard import GuardedTier, guard_all
 from kvcompress.storage.keys import Chain, Namespace
@@ -37,7 +38,7 @@ class _Mirror(Tier):
         first, *others = self.held
         return [first.get(key) if key in first and all(key in held for held in others) else None for key in keys]
 
-    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+    def get(self, keys: Sequence[str]) -> list[Value | None]:
         return [None] * len(keys)
 
     def put(self, writes: Sequence[Write]) -> int:

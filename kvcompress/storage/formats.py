@@ -13,6 +13,7 @@ from kvcompress.codecs.raw import RawCodec
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.core.errors import FormatError, UnsupportedError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout
+from kvcompress.core.memory import Value
 from kvcompress.storage.entries import Entry, open_entry
 from kvcompress.storage.keys import Chain, entry_start, representation_tag
 
@@ -91,7 +92,7 @@ class Format(Naming):
             layers = {index: kinds[layer] for index, layer in whole.items()}
         return Layout(start, end, self._shape.num_layers, layers, lossy=lossy)
 
-    def open(self, key: str, value: bytes, piece: Piece, group: tuple[int, ...]) -> Entry:
+    def open(self, key: str, value: Value, piece: Piece, group: tuple[int, ...]) -> Entry:
         """The entry, once it is known to hold exactly what its key promises."""
         entry, position = open_entry(key, value), piece.start
         for frame in entry.frames:

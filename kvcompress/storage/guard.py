@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
+from kvcompress.core.memory import Value
 from kvcompress.core.progress import log
 from kvcompress.core.threads import in_background
 from kvcompress.storage.registry import OpenedTier
@@ -47,7 +48,7 @@ class GuardedTier:
     def sizes(self, keys: Sequence[str]) -> list[int | None]:
         return self._call("sizes", lambda: self._tier.sizes(keys), len(keys)) or [None] * len(keys)
 
-    def get(self, keys: Sequence[str], expected_bytes: int = 0) -> list[bytes | None]:
+    def get(self, keys: Sequence[str], expected_bytes: int = 0) -> list[Value | None]:
         values = self._call("get", lambda: self._tier.get(keys), len(keys), expected_bytes) or [None] * len(keys)
         with self.tally as stats:
             stats.bytes_read += sum(len(value) for value in values if value)

@@ -7,6 +7,7 @@ from kvcompress.codecs.frame_header import PackedLayout
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_home import keep_profile, kept_path, load_profile
 from kvcompress.core.errors import FormatError, UnsupportedError
+from kvcompress.core.memory import Value
 from kvcompress.core.progress import log
 from kvcompress.storage.entries import ShapeFacts, open_pinned, pack_pinned
 from kvcompress.storage.guard import GuardedTier
@@ -102,7 +103,7 @@ def download(tier: GuardedTier, namespace: Namespace, wanted: Newest) -> Profile
     return profile
 
 
-def _opened(tier: GuardedTier, key: str, value: bytes | None, facts: type[Facts]) -> tuple[Facts, memoryview] | None:
+def _opened(tier: GuardedTier, key: str, value: Value | None, facts: type[Facts]) -> tuple[Facts, memoryview] | None:
     try:
         return None if value is None else open_pinned(key, value, facts)
     except FormatError as error:

@@ -8,6 +8,7 @@ import torch
 
 from kvcompress.codecs.frames import coding_threads
 from kvcompress.core.errors import FormatError, UnsupportedError
+from kvcompress.core.memory import Value
 from kvcompress.core.threads import in_background, map_in_threads
 from kvcompress.storage.entries import Entry
 from kvcompress.storage.formats import Formats, Piece
@@ -35,7 +36,7 @@ class Fetched(NamedTuple):
     """The values of a piece's entries by key, and their size when decoded."""
 
     copy: Copy
-    values: dict[str, bytes]
+    values: dict[str, Value]
     raw_bytes: int
 
 
@@ -77,8 +78,8 @@ class Reader:
         groups = (group for group in copy.format.groups[copy.piece.kind] if self._layers.intersection(group))
         return {copy.format.key(self._chain, copy.piece, group): group for group in groups}
 
-    def _fetch(self, copies: list[Copy]) -> Iterator[tuple[list[Copy], dict[str, bytes | None]]]:
-        def get(batch: list[Copy]) -> dict[str, bytes | None]:
+    def _fetch(self, copies: list[Copy]) -> Iterator[tuple[list[Copy], dict[str, Value | None]]]:
+        def get(batch: list[Copy]) -> dict[str, Value | None]:
             keys = [key for copy in batch for key in self._keys(copy)]
             return dict(zip(keys, batch[0].tier.get(keys, sum(copy.size for copy in batch)), strict=True))
 
@@ -89,8 +90,8 @@ class Reader:
             yield batch, values
             values = coming.result() if coming else {}
 
-    def _deliver(self, batch: list[Copy], values: dict[str, bytes | None], sink: Sink) -> list[Fetched]:
-        def take(job: tuple[Copy, str, tuple[int, ...], bytes]) -> tuple[str, int | Exception]:
+    def _deliver(self, batch: list[Copy], values: dict[str, Value | None], sink: Sink) -> list[Fetched]:
+        def take(job: tuple[Copy, str, tuple[int, ...], Value]) -> tuple[str, int | Exception]:
             copy, key, group, value = job
             try:
                 sink.take(copy, entry := copy.format.open(key, value, copy.piece, group))

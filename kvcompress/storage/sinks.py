@@ -7,6 +7,7 @@ from kvcompress.codecs.frames import decode_frame_into
 from kvcompress.codecs.lossless import LosslessCodec
 from kvcompress.codecs.records import Pieces
 from kvcompress.core.cache import KVCache
+from kvcompress.core.host_cache import for_frames
 from kvcompress.core.layout import Layout
 from kvcompress.storage.entries import Entry
 from kvcompress.storage.formats import FULL, STATE, Piece
@@ -30,10 +31,10 @@ def layout_of(match: Match, shape: Layout) -> Layout:
 class CacheSink:
     def __init__(self, shape: Layout, device: torch.device) -> None:
         self._shape, self.device = shape, device
-        self._cache = KVCache.empty(layout_of(Match(0, 0, []), shape), device=device)
+        self._cache = KVCache([])
 
     def expect(self, match: Match) -> None:
-        old, self._cache = self._cache, KVCache.empty(layout_of(match, self._shape), device=self.device)
+        old, self._cache = self._cache, for_frames(KVCache.empty(layout_of(match, self._shape), device=self.device))
         if old.tokens:
             self._cache.write(old)
 

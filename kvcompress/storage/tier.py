@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
+from kvcompress.core.memory import Value
 from kvcompress.storage.urls import TierUrl
 
 # Keys are safe as file names, also where those ignore case.
@@ -12,7 +13,7 @@ KEY = re.compile(r"[a-z0-9][a-z0-9._-]{0,199}")
 PINNED = "pinned."
 
 # A key with its new value, or with None if it is only to be marked as used.
-Write = tuple[str, bytes | None]
+Write = tuple[str, Value | None]
 
 
 class Item(NamedTuple):
@@ -24,6 +25,7 @@ class Item(NamedTuple):
 class Tier(ABC):
     """Bytes under keys, bounded in size, and safe to call from several threads.
 
+    A value is `bytes` or a read-only `memoryview`, in both directions, and never changes.
     Keys that begin with `PINNED` count toward the bound, but are never evicted and never expire.
     A tier just raises when it fails: `ConnectionError` or `TimeoutError` if it cannot be reached at all.
     The store turns that into a miss. `kvcompress.storage.conformance` tests a tier against these contracts.
@@ -41,7 +43,7 @@ class Tier(ABC):
         """None for a key that is absent. Does not count as a use."""
 
     @abstractmethod
-    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+    def get(self, keys: Sequence[str]) -> list[Value | None]:
         """None for a key that is absent. Does not count as a use."""
 
     @abstractmethod

@@ -8,6 +8,8 @@ from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.frames import coding_threads, encode_frame
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import FormatError, InputError, UnsupportedError
+from kvcompress.core.host_cache import for_frames
+from kvcompress.core.memory import Value
 from kvcompress.core.threads import map_in_threads
 from kvcompress.storage.entries import pack_entry
 from kvcompress.storage.formats import FULL, STATE, Format, Formats, Piece
@@ -20,7 +22,7 @@ from kvcompress.storage.tier import Write
 class Packed(NamedTuple):
     """A piece's entries by key, and their size when decoded."""
 
-    values: dict[str, bytes]
+    values: dict[str, Value]
     raw_bytes: int
 
 
@@ -40,7 +42,7 @@ def prefix_pieces(formats: Formats, end: int) -> list[Piece]:
 
 def commit(tier: GuardedTier, chain: Chain, held: Sequence[Copy], new: Mapping[Piece, Packed]) -> None:
     """Stores `new` and marks `held` as used, in order of position, so that the prefix's end is evicted first."""
-    by_piece: dict[Piece, dict[str, bytes | None]] = {}
+    by_piece: dict[Piece, dict[str, Value | None]] = {}
     for copy in held:
         by_piece.setdefault(copy.piece, {}).update(dict.fromkeys(copy.format.keys(chain, copy.piece)))
     for piece, packed in new.items():
@@ -83,7 +85,7 @@ class Writer:
                     self._after_gap.add(kind)
                 elif first > layout.start:
                     unusable |= piece.end > first_needed(kind, self._chain.tokens)
-        commit(self._tier, self._chain, held, self._pack(drafts, block))
+        commit(self._tier, self._chain, held, self._pack(drafts, for_frames(block)) if drafts else {})
         if unusable:
             raise InputError(
                 f"a sliding-window layer must hold its tokens from the last multiple of {ENTRY_TOKENS} before its "
@@ -110,7 +112,7 @@ class Writer:
         return [_Draft(piece, group, chosen, old.get(group, ()), start) for group in chosen.groups[piece.kind]]
 
     def _pack(self, drafts: list[_Draft], block: KVCache) -> dict[Piece, Packed]:
-        def pack(draft: _Draft) -> tuple[str, bytes]:
+        def pack(draft: _Draft) -> tuple[str, Value]:
             piece, group, chosen, old, start = draft
             part = block.read(chosen.layout(piece, group, start, piece.end, lossy=self._lossy))
             key = chosen.key(self._chain, piece, group)

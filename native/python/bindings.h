@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "bytes.h"
 #include "kernel.h"
 
 namespace nb = nanobind;
@@ -16,6 +17,8 @@ template <class T, size_t Axes = 1>
 using Array = nb::ndarray<T, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
 using Integers = Array<const int64_t>;
 
+inline ByteView view(const Array<const uint8_t>& bytes) { return {bytes.data(), bytes.size()}; }
+
 inline auto in(const char* name) { return nb::arg(name); }
 // Outputs are never converted: the result would land in a temporary copy.
 inline auto out(const char* name) { return nb::arg(name).noconvert(); }
@@ -25,6 +28,7 @@ inline void require(bool holds, const char* what) {
 }
 
 void bind_coding(nb::module_& m);
+void bind_exact(nb::module_& m);
 void bind_moves(nb::module_& m);
 void bind_output(nb::module_& m);
 void bind_transform(nb::module_& m);

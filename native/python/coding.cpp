@@ -1,6 +1,5 @@
-// The entropy coder and float splitting.
+// The entropy coder.
 #include "bindings.h"
-#include "floats.h"
 #include "integers.h"
 
 namespace kvc {
@@ -43,33 +42,9 @@ nb::bytes bytes_without_gil(Work work) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-ByteView view(const Array<const uint8_t>& bytes) { return {bytes.data(), bytes.size()}; }
-
-template <class Words>
-std::vector<Floats> describe(const std::vector<Words>& tensors, const std::vector<unsigned>& mantissa_bits, size_t symbols,
-                             size_t pivots, size_t modes) {
-  require(tensors.size() == mantissa_bits.size(), "each tensor needs its mantissa's bits");
-  std::vector<Floats> found;
-  size_t values = 0, channels = 0;
-  for (const Words& words : tensors) {
-    const size_t heads = words.shape(0), tokens = words.shape(1), width = words.shape(2);
-    require((width <= 1 || words.stride(2) == 1) && (tokens <= 1 || words.stride(1) == int64_t(width)),
-            "each head must be contiguous");
-    require(words.itemsize() && reinterpret_cast<uintptr_t>(words.data()) % words.itemsize() == 0, "the floats must be aligned");
-    void* data = const_cast<void*>(static_cast<const void*>(words.data()));
-    found.push_back({data, heads, tokens, width, words.stride(0), unsigned(words.itemsize()), mantissa_bits[found.size()]});
-    values += words.size();
-    channels += heads * width;
-  }
-  require(symbols == values && pivots == channels && modes == channels, "the symbols, pivots and modes must fit the floats");
-  return found;
-}
-
 }  // namespace
 
 void bind_coding(nb::module_& m) {
-  m.attr("FLOAT_CLASSES") = kFloatClasses;
-
   nb::class_<Tables>(m, "Tables").def(nb::init<Array<const uint16_t, 2>, Array<const uint8_t>>());
 
   m.def("encode_symbols", [](const Tables& tables, Integers choices, Integers lengths, const std::string& kernel,
@@ -107,35 +82,6 @@ void bind_coding(nb::module_& m) {
         decode_integers(view(stream), runs, kernel_named(kernel), values.data());
       },
       in("tables"), in("choices"), in("lengths"), in("kernel"), in("stream"), out("values"));
-
-  m.def(
-      "split_floats",
-      [](const std::string& kernel, const std::vector<nb::ndarray<nb::ro, nb::ndim<3>, nb::device::cpu>>& tensors,
-         const std::vector<unsigned>& mantissa_bits, Array<uint8_t> symbols, Array<uint8_t> pivots, Array<uint8_t> modes,
-         Array<uint32_t, 2> counts) {
-        const auto floats = describe(tensors, mantissa_bits, symbols.size(), pivots.size(), modes.size());
-        require(counts.shape(0) == kFloatClasses && counts.shape(1) == kMaxSymbols, "counts must be [FLOAT_CLASSES, 32]");
-        auto rest = scratch<uint8_t>(most_rest_bytes(floats));
-        size_t size;
-        {
-          nb::gil_scoped_release released;
-          size = split_floats(kernel_named(kernel), floats, {symbols.data(), pivots.data(), modes.data()}, counts.data(), rest.get());
-        }
-        const nb::capsule owner(rest.get(), [](void* data) noexcept { delete[] static_cast<uint8_t*>(data); });
-        return nb::ndarray<nb::numpy, uint8_t>(rest.release(), {size}, owner);
-      },
-      in("kernel"), in("tensors"), in("mantissa_bits"), out("symbols"), out("pivots"), out("modes"), out("counts"));
-
-  m.def(
-      "join_floats",
-      [](const std::string& kernel, Array<const uint8_t> symbols, Array<const uint8_t> pivots, Array<const uint8_t> modes,
-         Array<const uint8_t> rest, const std::vector<unsigned>& mantissa_bits,
-         const std::vector<nb::ndarray<nb::ndim<3>, nb::device::cpu>>& tensors) {
-        const auto floats = describe(tensors, mantissa_bits, symbols.size(), pivots.size(), modes.size());
-        nb::gil_scoped_release released;
-        join_floats(kernel_named(kernel), {symbols.data(), pivots.data(), modes.data()}, view(rest), floats);
-      },
-      in("kernel"), in("symbols"), in("pivots"), in("modes"), in("rest"), in("mantissa_bits"), out("tensors"));
 }
 
 }  // namespace kvc

@@ -1,5 +1,4 @@
 #include "bindings.h"
-#include "bytes.h"
 
 NB_MODULE(_native, m) {
   nb::exception<kvc::DamagedStream>(m, "DamagedStream");
@@ -10,6 +9,7 @@ NB_MODULE(_native, m) {
   });
   m.def("has_products", [](const std::string& kernel) { return kvc::kernel_named(kernel).products != nullptr; });
   kvc::bind_coding(m);
+  kvc::bind_exact(m);
   kvc::bind_moves(m);
   kvc::bind_output(m);
   kvc::bind_transform(m);

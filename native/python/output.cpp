@@ -1,9 +1,9 @@
-// Builds one large `bytes` object in place, with the GIL released, and in huge pages where the system has them.
+// Joins pieces of bytes with the GIL released.
 #include <algorithm>
 #include <utility>
 
 #include "bindings.h"
-#include "bytes.h"
+#include "streaming.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -13,7 +13,34 @@ namespace kvc {
 
 namespace {
 
-// For one thread at a time.
+class Piece {
+ public:
+  explicit Piece(nb::handle object) : view_(new Py_buffer{}) {
+    if (PyObject_GetBuffer(object.ptr(), view_.get(), PyBUF_SIMPLE)) throw nb::python_error();
+  }
+
+  const void* data() const { return view_->buf; }
+  size_t size() const { return size_t(view_->len); }
+
+ private:
+  struct Release {
+    void operator()(Py_buffer* view) const { PyBuffer_Release(view), delete view; }
+  };
+  std::unique_ptr<Py_buffer, Release> view_;
+};
+
+void join_into(const nb::list& objects, Array<uint8_t> joined) {
+  std::vector<Piece> pieces;
+  size_t size = 0;
+  for (const nb::handle object : objects) size += pieces.emplace_back(object).size();
+  require(size == joined.size(), "the pieces must fill the target");
+  nb::gil_scoped_release released;
+  uint8_t* at = joined.data();
+  for (const Piece& piece : pieces) stream_bytes(std::exchange(at, at + piece.size()), piece.data(), piece.size());
+  finish_streaming();
+}
+
+// One large `bytes` object, built in place, and in huge pages where the system has them. For one thread at a time.
 class Output {
  public:
   // Pages that are never written cost nothing, so `expected` may be generous.
@@ -24,19 +51,17 @@ class Output {
   Output(const Output&) = delete;
   ~Output() { Py_XDECREF(bytes_); }
 
-  size_t write(nb::handle piece) {
-    Py_buffer view;
-    if (PyObject_GetBuffer(piece.ptr(), &view, PyBUF_SIMPLE)) throw nb::python_error();
-    const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held(&view, PyBuffer_Release);
-    const size_t size = size_t(view.len);
+  size_t write(nb::handle object) {
+    const Piece piece(object);
+    const size_t size = piece.size();
     if (used_ + size > capacity()) resize(2 * (used_ + size));
     char* target = PyBytes_AS_STRING(bytes_) + used_;
     used_ += size;
     if (size < kWorthReleasing) {
-      std::memcpy(target, view.buf, size);
+      std::memcpy(target, piece.data(), size);
     } else {
       nb::gil_scoped_release released;
-      std::memcpy(target, view.buf, size);
+      std::memcpy(target, piece.data(), size);
     }
     return size;
   }
@@ -74,6 +99,7 @@ class Output {
 }  // namespace
 
 void bind_output(nb::module_& m) {
+  m.def("join_into", join_into, in("pieces"), out("joined"));
   nb::class_<Output>(m, "Output").def(nb::init<size_t>()).def("write", &Output::write).def("finish", &Output::finish);
 }
 

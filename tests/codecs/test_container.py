@@ -4,13 +4,14 @@ import io
 import random
 
 import pytest
+import torch
 import xxhash
 from support.caches import assert_identical, correlated_cache, odd_cache
 
 import kvcompress as kvc
 from kvcompress.codecs.container import Container, write_container
 from kvcompress.codecs.frame_header import Frame, Representation, pack_frame
-from kvcompress.codecs.frames import FrameDecoder
+from kvcompress.codecs.frames import FrameDecoder, decode_frame
 from kvcompress.codecs.records import split_records
 
 
@@ -33,11 +34,15 @@ def test_the_file_on_disk_has_the_reported_size(tmp_path):
     assert_identical(kvc.load(tmp_path / "a.kvc"), odd_cache())
 
 
+def decoded(frame, decoder):
+    return decode_frame(frame, decoder.codec(frame.representation), torch.device("cpu"))
+
+
 def test_each_frame_decodes_alone():
     cache = correlated_cache(600, start=100)
     frames = [Frame.open(record) for record in split_records(kvc.compress(cache)) if record.tag == b"KVCF"]
     assert [(frame.layout.start, frame.layout.end) for frame in frames] == [(100, 256), (256, 512), (512, 700)]
-    block = FrameDecoder().decode(frames[1])
+    block = decoded(frames[1], FrameDecoder())
     assert all(a.equal(b) for a, b in zip(block.parts(), cache.select(start=256, end=512).parts(), strict=True))
 
 
@@ -106,7 +111,7 @@ def test_a_garbled_payload_under_a_valid_checksum_never_crashes(codec, profile):
         else:
             del payload[at:]
         try:
-            assert decoder.decode(frame._replace(payload=memoryview(payload))).layout.layers == frame.layout.layers
+            assert decoded(frame._replace(payload=memoryview(payload)), decoder).layout.layers == frame.layout.layers
         except kvc.FormatError:
             refused += 1
     assert refused >= 100

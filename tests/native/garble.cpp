@@ -7,10 +7,11 @@
 #include <optional>
 #include <random>
 
-#include "floats.h"
 #include "integers.h"
+#include "lossless.h"
 #include "moves.h"
 #include "products.h"
+#include "streaming.h"
 
 using namespace kvc;
 
@@ -150,24 +151,34 @@ void try_floats() {
   constexpr unsigned kinds[][2] = {{1, 2}, {1, 3}, {2, 7}, {2, 10}, {4, 23}};
   const auto [bytes_each, mantissa_bits] = kinds[below(5)];
   const size_t heads = 1 + below(3), tokens = 1 + below(70), width = 1 + below(20), count = heads * tokens * width;
-  Bytes original(count * bytes_each), copy(original.size()), symbols(count), pivots(heads * width), modes(pivots.size());
+  Bytes original(count * bytes_each), copy(original.size());
   const uint8_t mask = uint8_t(below(2) ? 255 : below(256));
   for (uint8_t& byte : original) byte = uint8_t(below(256) & mask);
-  std::vector<uint32_t> counts(kFloatClasses * kMaxSymbols);
 
   Floats floats{original.data(), heads, tokens, width, ptrdiff_t(tokens * width), bytes_each, mantissa_bits};
-  const Channels<const uint8_t> channels{symbols.data(), pivots.data(), modes.data()};
   Bytes rest(most_rest_bytes({&floats, 1}));
-  rest.resize(split_floats(any_kernel(), {&floats, 1}, {symbols.data(), pivots.data(), modes.data()}, counts.data(), rest.data()));
+  CodedFloats coded = encode_floats(any_kernel(), {&floats, 1}, rest.data());
+  rest = Bytes(rest.begin(), rest.begin() + ptrdiff_t(coded.rest_size));
   floats.data = copy.data();
-  join_floats(any_kernel(), channels, Bytes(rest.begin(), rest.end()), {&floats, 1});
+  decode_floats(any_kernel(), coded.side, coded.frequencies, coded.stream, rest, {&floats, 1});
   require(copy == original, "floats come back");
 
-  symbols[below(count)] = uint8_t(below(256));
+  Bytes* parts[] = {&coded.side, &coded.stream, &rest, &rest};
+  Bytes& part = *parts[below(4)];
+  part = garbled(part);
+  if (below(4) == 0) std::ranges::shuffle(coded.frequencies, random_bits);
   try {
-    join_floats(any_kernel(), channels, garbled(rest), {&floats, 1});
+    decode_floats(any_kernel(), coded.side, coded.frequencies, coded.stream, rest, {&floats, 1});
   } catch (const DamagedStream&) {
   }
+}
+
+void try_streaming() {
+  Bytes from(1 + below(400)), to(below(70) + from.size());
+  for (uint8_t& byte : from) byte = uint8_t(below(256));
+  stream_bytes(&to[to.size() - from.size()], from.data(), from.size());
+  finish_streaming();
+  require(std::equal(from.rbegin(), from.rend(), to.rbegin()), "streamed bytes arrive");
 }
 
 }  // namespace
@@ -176,6 +187,6 @@ int main(int count, char** arguments) {
   const int rounds = count > 1 ? std::atoi(arguments[1]) : 8000;
   if (count > 2) random_bits.seed(unsigned(std::atoi(arguments[2])));
   for (int round = 0; round < rounds; ++round)
-    for (const auto attempt : {try_integers, try_symbols, try_floats, try_transform, try_moves}) attempt();
+    for (const auto attempt : {try_integers, try_symbols, try_floats, try_transform, try_moves, try_streaming}) attempt();
   std::printf("%d rounds on %zu kernels: no fault\n", rounds, available_kernels().size());
 }

@@ -1,9 +1,11 @@
 import os
 import signal
+import socket
 import stat
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 from support.servers import PASSWORD, wait_until
@@ -12,6 +14,7 @@ import kvcompress as kvc
 from kvcompress.core.quantities import parse_duration, parse_size
 from kvcompress.storage.conformance import TierConformance
 from kvcompress.storage.registry import open_url
+from kvcompress.storage.tiers.redis_values import get_values
 
 VALUE = bytes(100_000)
 
@@ -126,6 +129,26 @@ def test_a_redis_writer_that_dies_between_steps_leaves_nothing_uncounted(server,
     assert server.stored_bytes() == 300_000
 
 
+def test_someone_elses_value_is_absent_and_spoils_no_later_reply(server):
+    tier, large = open_url(server.url).tier, bytes(range(256)) * 3000
+    tier.put([("a", large), ("b", b"b")])
+    server.client().lpush("kvcompress:kv:list", "x")
+    assert tier.get(["list", "a", "b"]) == [None, large, b"b"]
+    assert tier.get(["b", "a"]) == [b"b", large]
+
+
+@pytest.mark.parametrize("reply", [b"$400000\r\n" + bytes(1000), b"$3\r\nabcde", b"$3\r\nab", b"-ERR\r\n", b""])
+def test_a_broken_reply_is_never_taken_for_a_value(reply):
+    client = mock.Mock()
+    connection = client.connection_pool.get_connection()
+    connection._sock, server = socket.socketpair()
+    with connection._sock, server:
+        server.sendall(b"$1\r\na\r\n$-1\r\n" + reply)
+        server.shutdown(socket.SHUT_WR)
+        assert get_values(client, ["a", "b", "c"]) is None
+    connection.disconnect.assert_called_once()
+
+
 def test_repair_learns_what_the_server_evicted(server):
     tier = open_url(f"{server.url}?size=350kB").tier
     tier.put([(f"k{number}", VALUE) for number in range(3)])
@@ -145,6 +168,7 @@ def test_repair_learns_what_the_server_evicted(server):
         ("redis://", "needs one host"),
         ("redis://localhost:port", "malformed"),
         ("redis://localhost/zero", "not a database number"),
+        pytest.param("redis://localhost/" + "9" * 5000, "not a database number", id="a vast database"),
         ("redis://localhost?tll=5", "unknown option 'tll'; it takes codec, timeout"),
         ("redis://localhost?ttl=soon", "ttl: 'soon' is not a duration"),
         ("redis://localhost?prefix=a*", "prefix: use only"),

@@ -17,6 +17,7 @@ from typing import TypeVar
 
 import filelock
 
+from kvcompress.core.memory import Value, read_value
 from kvcompress.core.progress import log
 from kvcompress.core.quantities import parse_size
 from kvcompress.storage.tier import KEY, Item, Tier, Write, admissible
@@ -65,11 +66,11 @@ class DiskTier(Tier):
 
         return [size(key) for key in keys]
 
-    def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        def read(key: str) -> bytes | None:
+    def get(self, keys: Sequence[str]) -> list[Value | None]:
+        def read(key: str) -> Value | None:
             try:
                 with io.FileIO(self._path(key)) as file:  # pathlib would take as long as the read
-                    return file.readall()
+                    return read_value(file, os.fstat(file.fileno()).st_size)
             except FileNotFoundError:
                 return None
             except OSError as error:
@@ -186,7 +187,7 @@ class DiskTier(Tier):
                     with suppress(FileNotFoundError):
                         yield Item(file.name, file.stat().st_size, uses.get(file.name) or file.stat().st_mtime)
 
-    def _write_files(self, values: dict[str, bytes], index: DiskIndex) -> None:
+    def _write_files(self, values: dict[str, Value], index: DiskIndex) -> None:
         keys = list(values)
         for number, key in enumerate(keys):
             try:
@@ -202,7 +203,7 @@ class DiskTier(Tier):
                     index.commit()
                 raise
 
-    def _create(self, path: Path, data: bytes) -> None:
+    def _create(self, path: Path, data: Value) -> None:
         # Not synced: after a power cut, an entry's checksum makes it a miss.
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, self._file_mode)) as file:
             self._hand_over(path, self._file_mode)

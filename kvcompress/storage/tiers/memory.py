@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
+from kvcompress.core.memory import Value
 from kvcompress.core.quantities import parse_size
 from kvcompress.storage.tier import Item, Tier, Write, admissible, is_pinned
 from kvcompress.storage.urls import TierUrl
@@ -19,7 +20,7 @@ class MemoryTier(Tier):
         if url.host or url.path.strip("/"):
             raise url.error("it takes no host or path; write it like memory://?size=4GB")
         self._capacity = url.take("size", parse_size) or _DEFAULT_SIZE
-        self._values: dict[str, bytes] = {}
+        self._values: dict[str, Value] = {}
         self._used: OrderedDict[str, float] = OrderedDict()  # of keys that can be evicted, oldest first
         self._total = self._pinned = 0
         self._changes: dict[str, int | None] | None = None
@@ -28,7 +29,7 @@ class MemoryTier(Tier):
     def sizes(self, keys: Sequence[str]) -> list[int | None]:
         return [None if value is None else len(value) for value in self.get(keys)]
 
-    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+    def get(self, keys: Sequence[str]) -> list[Value | None]:
         with self._lock:
             return [self._values.get(key) for key in keys]
 

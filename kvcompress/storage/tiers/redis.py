@@ -14,9 +14,11 @@ from typing import Any
 from redis import exceptions
 
 from kvcompress.core.errors import UsageError
+from kvcompress.core.memory import Value
 from kvcompress.core.quantities import parse_duration, parse_size
 from kvcompress.storage.tier import KEY, Item, Tier, Write, admissible, is_pinned
 from kvcompress.storage.tiers.redis_client import client_factory
+from kvcompress.storage.tiers.redis_values import get_values
 from kvcompress.storage.urls import TierUrl
 
 _LEDGER = (files(__package__) / "redis_ledger.lua").read_text()
@@ -49,7 +51,11 @@ class RedisTier(Tier):
                 pipeline.eval(_SIZES, len(batch), *batch)
             return [size or None for sizes in pipeline.execute() for size in sizes]
 
-    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+    def get(self, keys: Sequence[str]) -> list[Value | None]:
+        if not self._clustered:
+            with self._session() as client:
+                if (values := get_values(client, [self._prefix + key for key in keys])) is not None:
+                    return values
         return self._read("GET", keys)
 
     def put(self, writes: Sequence[Write]) -> int:

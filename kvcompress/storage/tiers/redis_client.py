@@ -15,7 +15,6 @@ from kvcompress.core.errors import UsageError
 from kvcompress.storage.urls import TierUrl, parse_flag
 
 _DEFAULT_PORT = 6379
-_READ_BYTES = 2**19
 
 
 def client_factory(url: TierUrl, timeout: float) -> tuple[Callable[[], Any], str | None]:
@@ -36,7 +35,7 @@ def client_factory(url: TierUrl, timeout: float) -> tuple[Callable[[], Any], str
         if not url.path:
             raise url.error("it needs a socket, as in unix:///run/redis.sock")
         database = url.take("db", _parse_database) or 0
-        return lambda: _for_large_values(Redis(unix_socket_path=url.path, db=database, **settings)), password
+        return lambda: Redis(unix_socket_path=url.path, db=database, **settings), password
 
     if not url.host or "," in url.host:
         raise url.error(f"it needs one host, as in {url.scheme}://localhost:6379")
@@ -49,17 +48,11 @@ def client_factory(url: TierUrl, timeout: float) -> tuple[Callable[[], Any], str
         raise url.error(str(error)) from None
     if not url.scheme.endswith("+cluster"):
         database = url.take("db", _parse_database) or database
-        return lambda: _for_large_values(Redis(url.host, port, database, **settings)), password
+        return lambda: Redis(url.host, port, database, **settings), password
     if database:
         raise url.error("a cluster has only database 0")
     nodes = [(url.host, port), *(url.take("nodes", _parse_nodes) or ())]
     return lambda: RedisCluster(startup_nodes=[ClusterNode(*node) for node in nodes], **settings), password
-
-
-def _for_large_values(client: Redis) -> Redis:
-    """Each read from the socket takes the GIL, which decoding needs too."""
-    client.connection_pool.connection_kwargs["socket_read_size"] = _READ_BYTES
-    return client
 
 
 def _tls_settings(url: TierUrl) -> dict[str, Any]:
@@ -74,7 +67,7 @@ def _existing_file(path: str) -> str:
 
 
 def _parse_database(text: str) -> int:
-    if not re.fullmatch("[0-9]+", text):
+    if not re.fullmatch("[0-9]{1,9}", text):
         raise UsageError(f"{text!r} is not a database number")
     return int(text)
 
