@@ -81,7 +81,7 @@ class Splitter {
   explicit Splitter(const Floats& floats)
       : floats_(floats), count_(floats.tokens * floats.width),
         chunk_(std::min(count_, (kChunk + floats.width - 1) / floats.width * floats.width)),
-        plane_(8 * stripe_size(count_)), symbols_(count_), pivots_(chunk_), flips_(chunk_), depths_(chunk_) {}
+        plane_(8 * stripe_size(count_)), symbols_(count_), pivots_(chunk_), flips_(chunk_), depths_(chunk_), zeros_(chunk_) {}
 
   // Returns the end of what it has written to `rest`.
   uint8_t* split(uint8_t* symbols, uint8_t* pivots, uint8_t* modes, uint32_t* counts, uint8_t* rest) {
@@ -107,8 +107,11 @@ class Splitter {
     ByteView escapes = rest.subspan(1 + floats_.heads * head_bytes);
     for (size_t h = 0; h < floats_.heads; ++h) {
       transpose(symbols + h * count_, floats_.tokens, floats_.width, floats_.tokens, symbols_.data(), floats_.width);
-      read_symbols(pivots + h * floats_.width, modes + h * floats_.width, escapes, head(h));
-      read_mantissas(rest.data() + 1 + h * head_bytes, unused, head(h));
+      const uint8_t* mantissas = rest.data() + 1 + h * head_bytes;
+      // The lowest bits go in with the symbols, which spares bfloat16 and fp8 a second pass.
+      const uint8_t* lowest = unused ? nullptr : next_plane(mantissas, 0);
+      read_symbols(pivots + h * floats_.width, modes + h * floats_.width, lowest, escapes, head(h));
+      read_mantissas(mantissas, unused ? unused : 8, head(h));
     }
     if (!escapes.empty()) throw DamagedStream("there are more escaped exponents than escapes");
   }
@@ -141,15 +144,17 @@ class Splitter {
     }
   }
 
+  // A byte for each value, with its mantissa's bits from `low` on. Moves `in` past them.
+  const uint8_t* next_plane(const uint8_t*& in, unsigned low) {
+    if (MantissaBits - low >= 8) return std::exchange(in, in + count_);
+    unpack_bits(in, count_, MantissaBits - low, plane_.data());
+    return plane_.data();
+  }
+
   void read_mantissas(const uint8_t* in, unsigned low, Word* __restrict values) {
-    const size_t count = count_;
-    for (; low < MantissaBits; low += 8) {
-      const unsigned bits = std::min(8u, MantissaBits - low);
-      if (bits < 8) unpack_bits(in, count, bits, plane_.data());
-      const uint8_t* __restrict plane = bits == 8 ? in : plane_.data();
-      if (low == 0) for (size_t i = 0; i < count; ++i) values[i] |= plane[i];
-      else for (size_t i = 0; i < count; ++i) values[i] |= Word(Word(plane[i]) << (low & kSignBit));
-      if (bits == 8) in += count;
+    for (const size_t count = count_; low < MantissaBits; low += 8) {
+      const uint8_t* __restrict plane = next_plane(in, low);
+      for (size_t i = 0; i < count; ++i) values[i] |= Word(Word(plane[i]) << (low & kSignBit));
     }
   }
 
@@ -190,27 +195,30 @@ class Splitter {
   }
 
   // Takes the symbols from `symbols_`.
-  void read_symbols(const uint8_t* channel_pivots, const uint8_t* modes, ByteView& escapes, Word* values) {
+  void read_symbols(const uint8_t* channel_pivots, const uint8_t* modes, const uint8_t* lowest, ByteView& escapes, Word* values) {
     std::copy_n(channel_pivots, floats_.width, pivots_.begin());
     std::copy_n(modes, floats_.width, flips_.begin());
     repeat_rows(pivots_);
     repeat_rows(flips_);
-    const auto word = [](uint8_t sign, uint8_t exponent) {
-      return Word(Word(Word(sign) << kSignBit) | (Word(Word(exponent) << MantissaBits) & kMagnitude));
+    const auto word = [](uint8_t sign, uint8_t exponent, uint8_t low) {
+      if constexpr (MantissaBits == 7)  // in bytes, twice as many fit a vector
+        return Word(uint8_t(sign << 7 | exponent >> 1) << 8 | uint8_t(exponent << 7 | low));
+      else return Word(Word(Word(sign) << kSignBit) | (Word(Word(exponent) << MantissaBits) & kMagnitude) | low);
     };
     for (size_t at = 0; at < count_; at += chunk_, values += chunk_) {
       const size_t size = std::min(chunk_, count_ - at);
       const uint8_t *symbols = &symbols_[at], *pivots = pivots_.data(), *flips = flips_.data();
+      const uint8_t* low = lowest ? lowest + at : zeros_.data();
       uint8_t largest = 0;
 #pragma GCC ivdep
       for (size_t i = 0; i < size; ++i) {
-        values[i] = word(symbols[i] ^ flips[i], uint8_t(pivots[i] - (symbols[i] >> 1)));
+        values[i] = word(symbols[i] ^ flips[i], uint8_t(pivots[i] - (symbols[i] >> 1)), low[i]);
         largest = std::max(largest, symbols[i]);
       }
       if (largest >> 1 < kEscapeDepth) continue;
       for_each_escape(at, size, [&](size_t i) {
         if (escapes.empty()) throw DamagedStream("an escaped exponent is missing");
-        values[i] = word(symbols[i] ^ flips[i], escapes.front());
+        values[i] = word(symbols[i] ^ flips[i], escapes.front(), low[i]);
         escapes = escapes.subspan(1);
       });
     }
@@ -227,7 +235,7 @@ class Splitter {
 
   const Floats floats_;
   const size_t count_, chunk_;  // floats in a head, and in a chunk
-  Bytes plane_, symbols_, pivots_, flips_, depths_;
+  Bytes plane_, symbols_, pivots_, flips_, depths_, zeros_;
 };
 
 template <class Work>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "streaming.h"
 #include "transpose.h"
 
 namespace kvc {
@@ -87,6 +88,29 @@ void copy_plane(Plane<From> from, Plane<To> to, ptrdiff_t rows, ptrdiff_t column
       to.data[row * to.row + column * to.column] = cast<To>(from.data[row * from.row + column * from.column]);
 }
 
+template <class Word>
+void stream_rows(Plane<Word> from, Plane<Word> to, ptrdiff_t rows, ptrdiff_t columns) {
+  if (from.row == columns && to.row == columns) return stream_bytes(to.data, from.data, rows * columns * sizeof(Word));
+  for (ptrdiff_t row = 0; row < rows; ++row) stream_bytes(to.data + row * to.row, from.data + row * from.row, columns * sizeof(Word));
+}
+
+// Any cast or transposition goes through a tile that stays in the cache.
+template <class From, class To>
+void stream_plane(Plane<From> from, Plane<To> to, ptrdiff_t rows, ptrdiff_t columns) {
+  constexpr ptrdiff_t kTile = 16384 / sizeof(To);
+  if (to.column != 1) from = from.flipped(), to = to.flipped(), std::swap(rows, columns);
+  if (to.column != 1 || columns > kTile || !columns) return copy_plane(from, to, rows, columns);
+  if constexpr (std::is_same_v<From, To>)
+    if (from.column == 1) return stream_rows(from, to, rows, columns);
+  alignas(kLineBytes) To words[kTile];
+  const Plane<To> tile{words, columns, 1};
+  for (ptrdiff_t row = 0; row < rows; row += kTile / columns) {
+    const ptrdiff_t height = std::min(kTile / columns, rows - row);
+    copy_plane(Plane<From>{from.data + row * from.row, from.row, from.column}, tile, height, columns);
+    stream_rows(tile, Plane<To>{to.data + row * to.row, to.row, 1}, height, columns);
+  }
+}
+
 // Pair i is the channels `Step * i` and `Step * i + apart`.
 template <size_t Step, class From, class To>
 void turn_pairs(const From* __restrict from, const float* __restrict cos, const float* __restrict sin, float sign,
@@ -135,25 +159,22 @@ void for_float_heads(const Kernel& kernel, const View& from, const View& to, Wor
   }
 }
 
+template <class Work>
+void for_any_heads(const Kernel& kernel, const View& from, const View& to, Work work) {
+  if (from.bytes_each == 1 && to.bytes_each == 1 && std::ranges::equal(from.shape, to.shape))
+    for_heads<uint8_t, uint8_t>(kernel, from, to, work);
+  else
+    for_float_heads(kernel, from, to, work);
+}
+
 }  // namespace
 
 void copy_values(const Kernel& kernel, const View& from, const View& to) {
-  const auto copy = [&](auto source, auto target) { copy_plane(source, target, from.shape[1], from.shape[2]); };
-  if (from.bytes_each == 1 && to.bytes_each == 1 && std::ranges::equal(from.shape, to.shape))
-    for_heads<uint8_t, uint8_t>(kernel, from, to, copy);
-  else
-    for_float_heads(kernel, from, to, copy);
+  for_any_heads(kernel, from, to, [&](auto source, auto target) { copy_plane(source, target, from.shape[1], from.shape[2]); });
 }
 
-void prefetch(const View& view) {
-  const int inner = view.stride[2] == 1 ? 2 : 1, outer = 3 - inner;
-  const ptrdiff_t size = view.bytes_each;
-  for (ptrdiff_t head = 0; head < view.shape[0] && view.stride[inner] == 1; ++head) {
-    for (ptrdiff_t row = 0; row < view.shape[outer]; ++row) {
-      const char* start = static_cast<char*>(view.data) + (head * view.stride[0] + row * view.stride[outer]) * size;
-      for (ptrdiff_t at = 0; at < view.shape[inner] * size; at += 64) __builtin_prefetch(start + at, 0, 2);
-    }
-  }
+void stream_values(const Kernel& kernel, const View& from, const View& to) {
+  for_any_heads(kernel, from, to, [&](auto source, auto target) { stream_plane(source, target, from.shape[1], from.shape[2]); });
 }
 
 void rotate_values(const Kernel& kernel, const View& from, const View& to, const Rotation& rotation) {

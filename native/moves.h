@@ -15,9 +15,8 @@ struct View {
 };
 
 void copy_values(const Kernel& kernel, const View& from, const View& to);
-
-// For a block, since no processor foresees the jump to it.
-void prefetch(const View& view);
+// The same for a target that will not be read soon. `finish_streaming` must follow.
+void stream_values(const Kernel& kernel, const View& from, const View& to);
 
 // RoPE: `cos` and `sin` are [tokens, pairs], and the pairs fill the channels from `offset` on.
 struct Rotation {

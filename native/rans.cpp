@@ -36,8 +36,9 @@ Table::Table(const uint16_t* frequencies, unsigned raw_bits) : raw_bits(raw_bits
   }
   if (start[kMaxSymbols] != kTotal) throw std::invalid_argument("a table's frequencies must sum to 65536");
   if (raw_bits > kMaxRawBits) throw std::invalid_argument("a table may have at most 24 raw bits");
+  // In fixed pieces, each overwriting the last one's excess: a frame may bring a hundred tables.
   for (unsigned symbol = 0; symbol < size; ++symbol)
-    std::fill(first_guess + (start[symbol] + 255) / 256, first_guess + (start[symbol + 1] + 255) / 256, uint8_t(symbol));
+    for (unsigned at = (start[symbol] + 255) / 256; at < (start[symbol + 1] + 255) / 256; at += 16) std::memset(first_guess + at, int(symbol), 16);
   build_search_tree(*this);
 }
 

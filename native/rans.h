@@ -24,7 +24,7 @@ struct Table {
   unsigned size = 0;  // symbols in use
   unsigned raw_bits;  // low bits of an integer that bypass the table
   uint32_t start[kMaxSymbols + 1];
-  uint8_t first_guess[256];  // the first symbol whose slots can have this high byte
+  uint8_t first_guess[256 + 16];  // the first symbol whose slots can have this high byte
 
   // For vector decoding: a binary search, one row per level. An entry is the last slot before its
   // branch, less 2^15 for signed comparison. Bit k of an entry's index is the branch taken at level k.

@@ -79,7 +79,7 @@ class StateLayout(_Floats, frozen=True):
         require_within(len(self.shape), limits.STATE_AXES, "axes of a state")
 
 
-class LayerLayout(Struct, frozen=True, array_like=True):
+class LayerLayout(Struct, frozen=True, array_like=True, cache_hash=True):
     """A layer holds the *last* `tokens` positions of its cache, for `heads` heads from `first_head` on."""
 
     tokens: Count = 0
@@ -173,7 +173,7 @@ class Layout(Struct, frozen=True):
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers.values())
+        return sum(map(_bytes_in, self.layers.values()))
 
     def positions(self, index: int) -> range:
         """The positions that a layer holds."""

@@ -5,7 +5,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -30,37 +30,47 @@ def thread_count() -> int:
 
 
 def map_in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """`map`, in order, taking items only a little ahead. No work is still running once it has ended or raised."""
+    """`map`, in order, taking items only a little ahead. No work is still running once it has ended or raised.
+
+    The caller's thread is one of the `threads`, since waking it for each result would take a core from the others.
+    """
     if threads == 1:
         yield from map(work, items)
         return
-    pool, running = ThreadPoolExecutor(threads, "kvcompress"), deque[Future[Result]]()
+    pool, ahead = ThreadPoolExecutor(threads - 1, "kvcompress"), deque[tuple[Item, Future[Result]]]()
+
+    def oldest() -> Result:
+        for place, (item, future) in enumerate(list(ahead)):
+            if not ahead[0][1].done() and future.cancel():
+                ahead[place] = item, _settled(partial(work, item), Future(), Exception)
+        return ahead.popleft()[1].result()
+
     try:
         for item in items:
             try:
-                running.append(pool.submit(work, item))
+                ahead.append((item, pool.submit(work, item)))
             except RuntimeError:
-                running.append(in_background(partial(work, item)))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+                ahead.append((item, _settled(partial(work, item), Future(), Exception)))
+            if len(ahead) > 2 * threads:
+                yield oldest()
+        while ahead:
+            yield oldest()
     finally:
-        wait(running)
-        pool.shutdown()
+        pool.shutdown(cancel_futures=True)
 
 
 def in_background(work: Callable[[], Result], *, finish_before_exit: bool = False) -> Future[Result]:
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
+    run = partial(_settled, work, future := Future[Result](), BaseException)
     try:
         threading.Thread(target=run, name="kvcompress", daemon=not finish_before_exit).start()
     except RuntimeError:  # some Pythons start no thread while exiting
         run()
+    return future
+
+
+def _settled(work: Callable[[], Result], future: Future[Result], caught: type[BaseException]) -> Future[Result]:
+    try:
+        future.set_result(work())
+    except caught as error:
+        future.set_exception(error)
     return future

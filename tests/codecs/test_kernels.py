@@ -71,15 +71,21 @@ def test_every_kernel_reads_what_any_wrote(profile, monkeypatch, step):
     shape=st.tuples(st.integers(1, 3), SIZES, SIZES),
     types=st.tuples(WIDE_TYPES, WIDE_TYPES) | st.sampled_from(DTYPES).map(lambda dtype: (dtype, dtype)),
     orders=st.tuples(*[st.permutations([0, 1, 2])] * 2),
+    as_block=st.booleans(),
 )
-def test_a_copy_between_any_layouts_rounds_as_torch_does(kernel, shape, types, orders):
+def test_a_copy_between_any_layouts_rounds_as_torch_does(kernel, shape, types, orders, as_block):
     source, target = (
         arranged(random_bits(shape, types[0]), orders[0]),
         arranged(random_bits(shape, types[1], 1), orders[1]),
     )
     if types[0] == torch.float32:
         source[0, 0, :4] = torch.tensor([3.4e38, -torch.inf, 1 + 2**-8, 1 + 3 * 2**-8])[: shape[2]]
-    _native.copy_values(kernel, bits_of(source), bits_of(target))
+    if as_block:
+        _native.read_blocks(
+            kernel, [bits_of(source)[None]], *np.zeros((2, 1), np.int64), shape[1], [bits_of(target)], 0
+        )
+    else:
+        _native.copy_values(kernel, bits_of(source), bits_of(target))
     expected = rounded_to(source, types[1])
     assert ((bits_of(target) == bits_of(expected)) | (target.float().isnan() & source.float().isnan()).numpy()).all()
 

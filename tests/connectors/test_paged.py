@@ -17,6 +17,7 @@ from support.stores import LOSSY, cache_for, contents, stored, tokens
 
 import kvcompress as kvc
 from kvcompress.connectors.paged import LAYOUTS, Blocks, PagedCache, PagedStore, Slots, paged_layer
+from kvcompress.connectors.paged import layer as copies
 from kvcompress.core.tensors import as_integers
 from kvcompress.storage.finder import Finder
 from kvcompress.storage.registry import open_url
@@ -60,6 +61,11 @@ def check_both_ways(layout, memory, place, slots, start, end):
     assert all(as_integers(a).equal(b) for a, b in zip(memory, expected, strict=True))
 
 
+def copy_as_on_a_gpu(pages, values, moves, to_pages):
+    for pair in zip(pages, values, strict=True):
+        copies._copy_in_torch(*map(torch.from_numpy, pair), moves, to_pages)
+
+
 @given(
     layout=st.sampled_from(LAYOUTS),
     dtype=st.sampled_from([torch.bfloat16, torch.float32, FP8]),
@@ -67,14 +73,16 @@ def check_both_ways(layout, memory, place, slots, start, end):
     ends=st.lists(st.integers(0, B * N), min_size=2, max_size=2).map(sorted),
     kind=st.sampled_from(["blocks", "slots", "scattered slots"]),
     random=st.randoms(),
+    copy=st.sampled_from([copies._copy_on_host, copy_as_on_a_gpu]),
 )
-def test_every_layout_moves_exactly_its_slots(layout, dtype, table, ends, kind, random):
+def test_every_layout_moves_exactly_its_slots(layout, dtype, table, ends, kind, random, copy):
     memory = [random_bits(shape, dtype, seed) for seed, shape in enumerate(DESCRIBED[layout][0])]
     slots = [table[position // N] * N + position % N for position in range(B * N)]
     if kind == "scattered slots":
         random.shuffle(slots)
     place = Blocks(table) if kind == "blocks" else Slots([-1, *slots[ends[0] : ends[1]], 999, -1], ends[0], padding=999)
-    check_both_ways(layout, memory, place, slots, *ends)
+    with mock.patch.object(copies, "_copy_on_host", copy):
+        check_both_ways(layout, memory, place, slots, *ends)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

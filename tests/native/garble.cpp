@@ -130,7 +130,7 @@ void try_transform() {
 }
 
 void try_moves() {
-  const ptrdiff_t heads = 1 + below(2), tokens = 1 + below(70), width = 2 + below(70);
+  const ptrdiff_t heads = 1 + below(2), tokens = 1 + below(90), width = 2 + below(90);
   std::vector<uint16_t> original(heads * tokens * width), copy(original.size());
   for (uint16_t& word : original) word = uint16_t(below(0x7F00));
   std::vector<uint32_t> wide(original.size());
@@ -138,8 +138,9 @@ void try_moves() {
     return View{words.data(), sizeof words[0], {heads, tokens, width}, {tokens * width, transposed ? 1 : width, transposed ? tokens : 1}};
   };
   const bool transposed = below(2);
-  copy_values(any_kernel(), view(original, false), view(wide, transposed));
-  copy_values(any_kernel(), view(wide, transposed), view(copy, false));
+  const auto move = below(2) ? copy_values : stream_values;
+  move(any_kernel(), view(original, false), view(wide, transposed));
+  move(any_kernel(), view(wide, transposed), view(copy, false));
   require(copy == original, "values come back");
   const size_t pairs = below(width / 2 + 1);
   const auto turns = random_floats(tokens * pairs);

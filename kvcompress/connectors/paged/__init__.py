@@ -2,7 +2,8 @@
 
 from kvcompress.connectors.paged.cache import PagedCache
 from kvcompress.connectors.paged.hooks import Loaded, PagedStore
-from kvcompress.connectors.paged.layouts import LAYOUTS, PagedLayer, paged_layer
+from kvcompress.connectors.paged.layer import PagedLayer
+from kvcompress.connectors.paged.layouts import LAYOUTS, paged_layer
 from kvcompress.connectors.paged.places import Blocks, Slots
 
 __all__ = ["LAYOUTS", "Blocks", "Loaded", "PagedCache", "PagedLayer", "PagedStore", "Slots", "paged_layer"]

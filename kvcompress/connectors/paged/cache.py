@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from kvcompress.connectors.paged.layouts import PagedLayer, PagedTensor
+from kvcompress.connectors.paged.layer import PagedLayer
 from kvcompress.connectors.paged.places import Move, Place
 from kvcompress.core.cache import KVCache, Layer
 from kvcompress.core.dtypes import dtype_name
@@ -16,7 +16,7 @@ from kvcompress.core.threads import map_in_threads, thread_count
 
 # One place for every layer, or one for each group of layers.
 Where = Place | Sequence[Place]
-_Job = tuple[PagedTensor, list[Move], torch.Tensor]
+_Job = tuple[PagedLayer, list[Move], list[torch.Tensor]]
 
 # More than a frame, since frames have threads of their own.
 _WORTH_THREADS = 2**25
@@ -78,39 +78,39 @@ class PagedCache:
                 )
             positions, moves = plans.of(index, layer, overlap(wanted, cache.layout.positions(index)))
             at = cache.layout.locate(index, heads, positions)
-            writes += [(paged, moves, cache.layers[index].tensors[name][at]) for name, paged in layer.tensors.items()]
-        self._run(PagedTensor.write, writes)  # only once all are known to fit
+            writes.append((layer, moves, [cache.layers[index].tensors[name][at] for name in layer.tensors]))
+        self._run(PagedLayer.write, writes)  # only once all are known to fit
 
     def _gather(
         self, plans: "_Plans", positions: range, dtype: torch.dtype | None, device: torch.device, wait: bool
     ) -> KVCache:
-        reads, kinds = [], []
+        moves, kinds = {}, []
         for index, layer in self.layers.items():
-            held, moves = plans.of(index, layer, positions)
+            held, moves[index] = plans.of(index, layer, positions)
             for paged in layer.tensors.values():
                 own = paged.pages.dtype if paged.scale is None else torch.bfloat16
-                reads.append((paged, moves))
                 kinds.append(((paged.pages.shape[1], len(held), paged.pages.shape[3]), dtype or own))
-        tensors = list(allocate(kinds, device, pinned=has_streams(self.device) and device.type == "cpu"))
-        self._run(PagedTensor.read, [(*read, values) for read, values in zip(reads, tensors, strict=True)])
-        if wait:
-            finish_stream(self.device)
-        filled = iter(tensors)
+        made = allocate(kinds, device, pinned=has_streams(self.device) and device.type == "cpu")
         layers = {
             index: Layer(
-                {name: next(filled) for name in layer.tensors}, {}, layer.first_head, layer.total_heads, layer.window
+                {name: next(made) for name in layer.tensors}, {}, layer.first_head, layer.total_heads, layer.window
             )
             for index, layer in self.layers.items()
         }
+        self._run(
+            PagedLayer.read, [(self.layers[i], moves[i], [*layer.tensors.values()]) for i, layer in layers.items()]
+        )
+        if wait:
+            finish_stream(self.device)
         return KVCache(layers, start=positions.start, end=positions.stop, num_layers=self.num_layers, model=self.model)
 
-    def _run(self, copy: Callable[[PagedTensor, list[Move], torch.Tensor], object], jobs: list[_Job]) -> None:
+    def _run(self, copy: Callable[[PagedLayer, list[Move], list[torch.Tensor]], None], jobs: list[_Job]) -> None:
         @torch.inference_mode()  # an engine's blocks may have been made under it
         def run(share: list[_Job]) -> None:
             for job in share:
                 copy(*job)
 
-        is_large = self.device.type == "cpu" and sum(values.nbytes for *_, values in jobs) >= _WORTH_THREADS
+        is_large = self.device.type == "cpu" and sum(t.nbytes for *_, values in jobs for t in values) >= _WORTH_THREADS
         threads = thread_count() if is_large else 1
         list(map_in_threads(run, [jobs[first::threads] for first in range(threads)], threads))
 

@@ -1,109 +1,15 @@
 """The ways in which engines arrange one layer's blocks, each as views of one shape. docs/vllm.md lists them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from kvcompress.codecs import _native
-from kvcompress.codecs.kernels import active_kernel, casts_natively
-from kvcompress.connectors.paged.places import Move
+from kvcompress.connectors.paged.layer import PagedLayer, PagedTensor
 from kvcompress.core.dtypes import dtype_name
 from kvcompress.core.errors import InputError, UnsupportedError
-from kvcompress.core.streams import has_streams
-from kvcompress.core.tensors import as_integers, bits_of, rounded_to
 
 Pair = Sequence[torch.Tensor]
 Scale = float | torch.Tensor
-
-
-class PagedTensor(NamedTuple):
-    """`pages` is a `[blocks, heads, block size, width]` view of the engine's own memory.
-
-    A value is what is stored times `scale`, `[1 or heads, 1, 1]`. Our channel i is the engine's `channels[i]`.
-    """
-
-    pages: torch.Tensor
-    scale: torch.Tensor | None = None
-    channels: torch.Tensor | None = None
-
-    def read(self, moves: Sequence[Move], values: torch.Tensor) -> torch.Tensor:
-        """Fills and returns `[heads, tokens, width]`, of any float type and device. Work on a GPU is only queued."""
-        is_plain = self.scale is None and self.channels is None and values.device == self.pages.device
-        if is_plain and (values.dtype == self.pages.dtype or self._is_native(values.dtype)):
-            self._copy(moves, values, to_pages=False)
-            return values
-        self._copy(moves, stored := self.pages.new_empty(values.shape), to_pages=False)
-        if self.channels is not None:
-            stored = as_integers(stored)[..., self.channels].view(stored.dtype)
-        stored = rounded_to(stored if self.scale is None else stored.float() * self.scale, values.dtype)
-        return values.copy_(stored, non_blocking=has_streams(stored.device))
-
-    def write(self, moves: Sequence[Move], values: torch.Tensor) -> None:
-        """`values` is `[heads, tokens, width]`, of any float type and device."""
-        values = values.to(self.pages.device)
-        if self.scale is not None:
-            values = values.float() / self.scale
-        if not self._is_native(values.dtype):
-            values = rounded_to(values, self.pages.dtype)
-        if self.channels is not None:
-            values = as_integers(values)[..., self.channels.argsort()].view(values.dtype)
-        self._copy(moves, values, to_pages=True)
-
-    def _is_native(self, dtype: torch.dtype) -> bool:
-        return self.pages.is_cpu and (dtype == self.pages.dtype or casts_natively(dtype, self.pages.dtype))
-
-    def _copy(self, moves: Sequence[Move], values: torch.Tensor, to_pages: bool) -> None:
-        if self.pages.is_cpu:
-            return _copy_on_host(bits_of(self.pages), bits_of(values), moves, to_pages)
-        pages, bits = as_integers(self.pages), as_integers(values)
-        for tokens, blocks, offsets in moves:
-            ours = bits[:, tokens]
-            ours = (ours.unflatten(1, (len(blocks), -1)) if isinstance(offsets, slice) else ours).transpose(0, 1)
-            if to_pages:
-                pages[blocks, :, offsets] = ours
-            else:
-                ours.copy_(pages[blocks, :, offsets])
-
-
-def _copy_on_host(pages: NDArray[Any], values: NDArray[Any], moves: Sequence[Move], to_pages: bool) -> None:
-    """With any transposition and cast, in one pass."""
-    for tokens, blocks, offsets in moves:
-        for numbers, places, slots in _by_offset(blocks.numpy(), offsets):
-            ours = values[:, tokens].reshape(len(values), len(blocks), -1, values.shape[2]).swapaxes(0, 1)
-            paged, plain = (pages[:, :, slots], numbers), (ours, places)
-            source, target = (plain, paged) if to_pages else (paged, plain)
-            _native.copy_blocks(active_kernel(), *source, *target)
-
-
-def _by_offset(
-    blocks: NDArray[np.int64], offsets: slice | torch.Tensor
-) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64], slice]]:
-    """The blocks that have the same slots filled, their places among `blocks`, and those slots."""
-    if isinstance(offsets, slice):
-        yield blocks, np.arange(len(blocks)), offsets
-        return
-    for offset in np.unique(offsets.numpy()):
-        places = np.flatnonzero(offsets.numpy() == offset)
-        yield blocks[places], places, slice(offset, offset + 1)
-
-
-@dataclass(frozen=True, eq=False)
-class PagedLayer:
-    """One rank's heads of a layer. Layers of one `group` share a block table."""
-
-    tensors: Mapping[str, PagedTensor]
-    first_head: int = 0
-    total_heads: int | None = None
-    window: int | None = None
-    group: int = 0
-
-    @property
-    def pages(self) -> torch.Tensor:
-        return self.tensors["key"].pages
 
 
 def _side_by_side(pages: torch.Tensor, key_width: int | None) -> Pair:

@@ -1,0 +1,106 @@
+"""One layer's blocks, and the copies between them and a cache's tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvcompress.codecs import _native
+from kvcompress.codecs.kernels import active_kernel, casts_natively
+from kvcompress.connectors.paged.places import Move
+from kvcompress.core.streams import has_streams
+from kvcompress.core.tensors import as_integers, bits_of, rounded_to
+
+
+class PagedTensor(NamedTuple):
+    """`pages` is a `[blocks, heads, block size, width]` view of the engine's own memory.
+
+    A value is what is stored times `scale`, `[1 or heads, 1, 1]`. Our channel i is the engine's `channels[i]`.
+    """
+
+    pages: torch.Tensor
+    scale: torch.Tensor | None = None
+    channels: torch.Tensor | None = None
+
+    def is_read_plainly(self, values: torch.Tensor) -> bool:
+        is_plain = self.scale is None and self.channels is None and values.device == self.pages.device
+        return is_plain and self._is_copied_as(values.dtype)
+
+    def from_stored(self, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if self.channels is not None:
+            stored = as_integers(stored)[..., self.channels].view(stored.dtype)
+        return rounded_to(stored if self.scale is None else stored.float() * self.scale, dtype)
+
+    def to_stored(self, values: torch.Tensor) -> torch.Tensor:
+        values = values.to(self.pages.device)
+        if self.scale is not None:
+            values = values.float() / self.scale
+        if not self._is_copied_as(values.dtype):
+            values = rounded_to(values, self.pages.dtype)
+        if self.channels is not None:
+            values = as_integers(values)[..., self.channels.argsort()].view(values.dtype)
+        return values
+
+    def _is_copied_as(self, dtype: torch.dtype) -> bool:
+        return dtype == self.pages.dtype or (self.pages.is_cpu and casts_natively(dtype, self.pages.dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class PagedLayer:
+    """One rank's heads of a layer. Layers of one `group` share a block table."""
+
+    tensors: Mapping[str, PagedTensor]
+    first_head: int = 0
+    total_heads: int | None = None
+    window: int | None = None
+    group: int = 0
+
+    @property
+    def pages(self) -> torch.Tensor:
+        return self.tensors["key"].pages
+
+    def read(self, moves: Sequence[Move], values: Sequence[torch.Tensor]) -> None:
+        """Fills `[heads, tokens, width]` for each tensor, of any float type and device. A GPU's work is only queued."""
+        pairs = list(zip(self.tensors.values(), values, strict=True))
+        stored = [ours if paged.is_read_plainly(ours) else paged.pages.new_empty(ours.shape) for paged, ours in pairs]
+        self._copy(moves, stored, to_pages=False)
+        for (paged, ours), found in zip(pairs, stored, strict=True):
+            if found is not ours:
+                ours.copy_(paged.from_stored(found, ours.dtype), non_blocking=has_streams(found.device))
+
+    def write(self, moves: Sequence[Move], values: Sequence[torch.Tensor]) -> None:
+        """Takes the same as `read` fills."""
+        self._copy(moves, list(map(PagedTensor.to_stored, self.tensors.values(), values)), to_pages=True)
+
+    def _copy(self, moves: Sequence[Move], values: Sequence[torch.Tensor], to_pages: bool) -> None:
+        if self.pages.is_cpu:
+            return _copy_on_host(self._bits, list(map(bits_of, values)), moves, to_pages)
+        for paged, ours in zip(self.tensors.values(), values, strict=True):
+            _copy_in_torch(as_integers(paged.pages), as_integers(ours), moves, to_pages)
+
+    @cached_property
+    def _bits(self) -> list[NDArray[Any]]:
+        return [bits_of(paged.pages) for paged in self.tensors.values()]
+
+
+def _copy_on_host(pages: list[NDArray[Any]], values: list[NDArray[Any]], moves: Sequence[Move], to_pages: bool) -> None:
+    """With any transposition and cast, in one pass."""
+    copy = _native.write_blocks if to_pages else _native.read_blocks
+    for tokens, blocks, offsets in moves:
+        firsts = np.full(len(blocks), offsets.start) if isinstance(offsets, slice) else offsets.numpy()
+        count = int(tokens.stop - tokens.start) // len(firsts)
+        copy(active_kernel(), pages, blocks.numpy(), firsts, count, values, int(tokens.start))
+
+
+def _copy_in_torch(pages: torch.Tensor, values: torch.Tensor, moves: Sequence[Move], to_pages: bool) -> None:
+    for tokens, blocks, offsets in moves:
+        ours = values[:, tokens]
+        ours = (ours.unflatten(1, (len(blocks), -1)) if isinstance(offsets, slice) else ours).transpose(0, 1)
+        if to_pages:
+            pages[blocks, :, offsets] = ours
+        else:
+            ours.copy_(pages[blocks, :, offsets])
