@@ -8,18 +8,17 @@ from pathlib import Path
 import torch
 
 from kvcompress.codecs.compression import assemble, decode_blocks, token_ids_of
-from kvcompress.codecs.container import Container, is_container
+from kvcompress.codecs.container import Container
 from kvcompress.codecs.frames import FrameDecoder
 from kvcompress.codecs.transform.profile_info import is_profile
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.difference import blocks_of
-from kvcompress.core.dumps.formats import foreign_format
+from kvcompress.core.dumps.formats import foreign_format, is_container
 from kvcompress.core.dumps.hints import DumpHints
 from kvcompress.core.dumps.reader import with_identity
 from kvcompress.core.dumps.sets import Named, dump_paths, find_caches, only_cache
-from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.core.errors import InputError, prefixed
 from kvcompress.core.layout import Layout
-from kvcompress.core.progress import Advance
 from kvcompress.core.shards import narrowed
 from kvcompress.core.token_ids import supplied_ids
 
@@ -28,9 +27,7 @@ def open_dumps(inputs: Sequence[Path], hints: DumpHints) -> list[Named]:
     """Each cache among the inputs, with the path that names it. A shard that is the only input stands alone."""
     paths = dump_paths(inputs)
     for path in paths:
-        if is_container(path):
-            raise InputError(f"{path} is compressed already; `kvcompress decompress` turns it into a dump")
-        if not foreign_format(path) and is_profile(path):
+        if not (is_container(path) or foreign_format(path)) and is_profile(path):
             raise InputError(f"{path} is a profile, not a cache")
     return find_caches(paths, hints, lone_shard=paths == list(inputs[:1]))
 
@@ -43,29 +40,15 @@ def open_source(path: Path, hints: DumpHints) -> Iterator[Container | CacheSourc
         return
     with path.open("rb") as file:
         container = Container(file, str(path))
-        try:
+        with prefixed(f"{path}: "):
             container.layout = with_identity(container.layout, hints.identity)
             ids = supplied_ids(token_ids_of(container), hints.token_ids, container.layout.tokens)
-        except (InputError, MismatchError) as error:
-            raise type(error)(f"{path}: {error}") from None
         container.token_ids = None if ids is None else ids.numpy()
         yield container
 
 
 def blocks_in(source: Container | CacheSource, profile: str | None) -> Iterator[KVCache]:
     return decode_blocks(source, FrameDecoder(profile)) if isinstance(source, Container) else blocks_of(source)
-
-
-class Watched:
-    """A `CacheSource` that reports the bytes read from it."""
-
-    def __init__(self, source: CacheSource, advance: Advance) -> None:
-        self.layout, self.token_ids = source.layout, source.token_ids
-        self._source, self._advance = source, advance
-
-    def read(self, part: Layout) -> KVCache:
-        self._advance(part.nbytes)
-        return self._source.read(part)
 
 
 def require_token_ids(source: Container | CacheSource, path: Path) -> None:

@@ -31,7 +31,7 @@ def calibrate(
             help="Learn from dumps or folders of them. Of --model, only the config is read.",
         ),
     ] = None,
-    more_dumps: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
+    more_dumps: Annotated[list[Path] | None, Argument(hidden=True, metavar="DUMP")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="A copy, besides the one that is kept.")] = None,
     quick: Annotated[bool, Option("--quick", help="A rough profile, used only where it is named.")] = False,
     samples: Annotated[int | None, Option(min=1, help="How many pieces of text to read.")] = None,

@@ -8,7 +8,7 @@ from typer import Argument
 from kvcompress.cli.dump_options import DumpOptions, with_dump_options
 from kvcompress.cli.options import Json, Profile
 from kvcompress.core.display import show, show_json, table_of
-from kvcompress.core.errors import MismatchError, UsageError
+from kvcompress.core.errors import UsageError, prefixed
 from kvcompress.core.progress import Advance, log, track_bytes
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def compare(
     import numpy as np
 
     from kvcompress.cli.caches import blocks_in, open_source
-    from kvcompress.core.difference import Difference, differences, require_comparable
+    from kvcompress.core.difference import differences, require_comparable, total_of
 
     hints = reading.hints()
     if hints.shards and not (first.is_dir() or second.is_dir()):
@@ -37,10 +37,8 @@ def compare(
         open_source(first, replace(hints, shards=hints.shards and first.is_dir())) as a,
         open_source(second, replace(hints, shards=hints.shards and second.is_dir())) as b,
     ):
-        try:
+        with prefixed(f"cannot compare {first} and {second}: "):
             require_comparable(a.layout, b.layout)
-        except MismatchError as error:
-            raise MismatchError(f"cannot compare {first} and {second}: {error}") from None
         same_ids = None if a.token_ids is None or b.token_ids is None else np.array_equal(a.token_ids, b.token_ids)
         if same_ids is False:
             log.warning("%s and %s are of different tokens.", first, second)
@@ -48,9 +46,7 @@ def compare(
             log.warning("They are from different models: %s and %s.", a.layout.model, b.layout.model)
         with track_bytes("Comparing", a.layout.nbytes) as advance:
             found = differences(_counted(blocks_in(a, profile), advance), blocks_in(b, profile))
-    total = Difference()
-    for difference in found.values():
-        total.add(difference)
+    total = total_of(found.values())
     layers = [{"layer": index, "tensor": name, **_facts(difference)} for (index, name), difference in found.items()]
     facts = {"tokens": a.layout.tokens, "same_token_ids": same_ids, **_facts(total), "layers": layers}
     show_json(facts) if as_json else _show(facts)

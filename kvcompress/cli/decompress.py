@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kvcompress.cli.options import Force, Profile
-from kvcompress.cli.paths import check_outputs, output_paths, shard_paths
+from kvcompress.cli.paths import check_outputs, output_paths, shard_paths, warn_of_name
 from kvcompress.core.display import readable_size, show
 from kvcompress.core.errors import UsageError
 from kvcompress.core.files import whole_outputs
@@ -19,7 +19,7 @@ class DumpFormat(StrEnum):
 
 
 def decompress(
-    inputs: Annotated[list[Path], Argument(metavar="IN...", help=".kvc files.")],
+    inputs: Annotated[list[Path], Argument(metavar="IN", help=".kvc files.")],
     output: Annotated[Path, Option("--output", "-o", help="A dump, or a folder for several inputs or ranks.")],
     profile: Profile = None,
     tp: Annotated[int | None, Option(min=1, help="Write a dump for each of so many tensor-parallel ranks.")] = None,
@@ -53,6 +53,7 @@ def decompress(
         else [[path] for path in output_paths(inputs, output, f".{form}")]
     )
     check_outputs([*inputs, profile], [path for paths in targets for path in paths], force)
+    warn_of_name(output, sum(map(len, targets)), f".{form}")
     decoder, lines = FrameDecoder(profile), []
     with whole_outputs() as outputs:
         for path, paths in zip(inputs, targets, strict=True):

@@ -6,15 +6,14 @@ from typing import Any
 
 import msgspec
 
-from kvcompress.codecs.container import Container, is_container
-from kvcompress.codecs.transform.profile_info import is_profile, read_profile_header
-from kvcompress.core.dumps.formats import foreign_format
+from kvcompress.codecs.container import Container
+from kvcompress.codecs.transform.profile_info import is_profile, read_profile_header, verify_profile
+from kvcompress.core.dumps.formats import foreign_format, is_container
 from kvcompress.core.dumps.hints import DumpHints
 from kvcompress.core.dumps.index import DumpIndex
-from kvcompress.core.errors import FormatError, UsageError
+from kvcompress.core.errors import UsageError
 from kvcompress.core.layout import LayerLayout, Layout, span
 from kvcompress.core.progress import track_bytes
-from kvcompress.core.tensor_file import digest_of_tensors
 
 
 def describe(path: Path, hints: DumpHints, verify: bool) -> dict[str, Any]:
@@ -96,8 +95,8 @@ def _shards(folder: Path, hints: DumpHints) -> dict[str, Any]:
 
 def _profile(path: Path, verify: bool) -> dict[str, Any]:
     header = read_profile_header(path)
-    if verify and not digest_of_tensors(path, header.info_json.encode()).startswith(header.id):
-        raise FormatError(f"{path} is damaged: its contents do not match its id")
+    if verify:
+        verify_profile(path, header)
     info = header.info
     return {
         "kind": "profile",

@@ -11,7 +11,7 @@ from typer import Option
 from kvcompress.cli.options import Command
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.dumps.hints import DumpHints, ModelShape, parse_axes
-from kvcompress.core.layout import ModelId
+from kvcompress.core.layout import ModelId, checked_identity
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ class DumpOptions:
 
             ids = read_token_ids(self.token_ids)
         shape = functools.cache(functools.partial(_shape_of, self.model)) if self.model else None
-        identity = ModelId(self.model.model if self.model else model_id, model_id) if model_id else None
+        identity = (
+            ModelId(self.model.model if self.model else model_id, checked_identity(model_id)) if model_id else None
+        )
         return DumpHints(axes, shape, ids, self.shards, self.row, identity)
 
 
@@ -67,7 +69,7 @@ ModelIdentity = Annotated[
     str | None,
     Option(
         "--model-id",
-        help="The model's digest, or your own identity for it, for a cache that names none.",
+        help="For a cache that names no model: the 32 digits that `inspect` shows, or your own identity.",
         rich_help_panel="Other programs' dumps",
     ),
 ]

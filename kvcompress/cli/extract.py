@@ -8,6 +8,7 @@ from kvcompress.cli.options import Force, PromptFile, with_model_options
 from kvcompress.cli.paths import check_outputs, read_nonempty_text, shard_paths
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import readable_size, show
+from kvcompress.core.dumps.formats import warn_if_misnamed
 from kvcompress.core.files import whole_output, whole_outputs
 from kvcompress.core.launch import launched_as
 from kvcompress.core.progress import log
@@ -79,4 +80,5 @@ def _extract_in_transformers(options: ModelOptions, prompt_file: Path, output: P
 
 
 def _report(output: Path, tokens: int, size: int, ranks: int) -> None:
+    warn_if_misnamed(output, ".safetensors")
     show(f"{output}: {tokens} tokens, {readable_size(size)}" + f" on each of {ranks} ranks" * (ranks > 1))

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from kvcompress.core.display import plain, readable_size, show, show_json, table
 
 @with_dump_options
 def inspect(
-    file: Annotated[Path, Argument(help="A .kvc file, a dump, a folder of shards or a profile.")],
+    file: Annotated[Path, Argument(help="A .kvc file, a dump, a folder of shards, or a profile or its id.")],
     reading: DumpOptions,
     verify: Annotated[bool, Option(help="Read the whole file, and check its checksums.")] = True,
     as_json: Json = False,
@@ -18,6 +19,10 @@ def inspect(
     """Describe a file, and verify its checksums."""
     from kvcompress.cli.descriptions import describe
 
+    if not file.exists() and re.fullmatch("[0-9a-f]+", str(file)):
+        from kvcompress.codecs.transform.profile_home import kept_path
+
+        file = kept_path(str(file)) or file
     facts = describe(file, reading.hints(), verify)
     if as_json:
         show_json(facts)

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kvcompress.core.dumps.formats import SUFFIXES
+from kvcompress.core.dumps.formats import SUFFIXES, warn_if_misnamed
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.files import read_text
+from kvcompress.core.progress import log
 
 _READ_FROM_FOLDERS = (*SUFFIXES, ".bin", ".json", ".model", ".jinja", ".txt")
 
@@ -24,6 +25,15 @@ def output_paths(inputs: Sequence[Path], output: Path, suffix: str) -> list[Path
             )
         by_stem[path.stem] = path
     return [output / (stem + suffix) for stem in by_stem]
+
+
+def warn_of_name(output: Path, count: int, suffix: str) -> None:
+    """For the output of `output_paths`."""
+    if count == 1:
+        warn_if_misnamed(output, suffix)
+    elif output.suffix in (".kvc", *SUFFIXES):
+        hint = " Rank files without our metadata are joined only with --shards." * (suffix == ".kvc")
+        log.warning("There are %d caches, so %s is a folder.%s", count, output, hint)
 
 
 def shard_paths(folder: Path, count: int, suffix: str = ".safetensors") -> list[Path]:

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from kvcompress.cli.options import Json, Salt, Url
+from kvcompress.cli.options import Json, Url
 from kvcompress.cli.store_transfer import get, put
 from kvcompress.core.display import plain, readable_size, show, show_json, table
-from kvcompress.core.errors import StoreError
+from kvcompress.core.errors import StoreError, UsageError
 from kvcompress.core.quantities import parse_duration
+from kvcompress.storage.keys import tenant_tag
 from kvcompress.storage.maintenance import Inventory, Listed, Selection, open_inventory
 from kvcompress.storage.tier import is_pinned
 
@@ -19,15 +20,18 @@ store_commands = typer.Typer(
 )
 
 Model = Annotated[str | None, Option("--model", help="Only this model: its name as listed, or its digest.")]
+Tenant = Annotated[str | None, Option("--tenant", "--salt", help="Only this tenant: its salt, or its hash as listed.")]
 Age = Annotated[str | None, Option("--older-than", help="Only entries unused for this long, such as 12h or 7d.")]
 
 
 def _selection(model: str | None, tenant: str | None, age: str | None) -> Selection:
+    if age is not None and not age.strip()[-1:].isalpha():  # a forgotten `d` would erase everything
+        raise UsageError(f"--older-than {age} needs a unit, as in 30m, 12h or 7d")
     return Selection(model, tenant, None if age is None else parse_duration(age))
 
 
 @store_commands.command()
-def stats(url: Url, model: Model = None, tenant: Salt = None, older_than: Age = None, as_json: Json = False) -> None:
+def stats(url: Url, model: Model = None, tenant: Tenant = None, older_than: Age = None, as_json: Json = False) -> None:
     """Add up what a store holds, by model, tenant and representation."""
     selection = _selection(model, tenant, older_than)
     with open_inventory(url) as inventory:
@@ -38,17 +42,25 @@ def stats(url: Url, model: Model = None, tenant: Salt = None, older_than: Age = 
         return
     shown = table("model", "tenant", "holds", "entries", "tokens", "size", numbers_from=3)
     for name, owner, holds, count, tokens, stored in groups:
-        shown.add_row(plain(name), owner or "", holds, str(count), str(tokens or ""), readable_size(stored))
+        shown.add_row(
+            plain(name),
+            "(none)" if owner == tenant_tag(None) else owner or "",
+            holds,
+            str(count),
+            str(tokens or ""),
+            readable_size(stored),
+        )
     if groups:
         show(shown, "")
-    show(f"{entries} entries; {readable_size(size)} in all.")
+    pinned = sum(group.entries for group in groups) - entries
+    show(f"{entries} entries{f', and {pinned} pinned values' * bool(pinned)}; {readable_size(size)} in all.")
 
 
 @store_commands.command()
 def ls(
     url: Url,
     model: Model = None,
-    tenant: Salt = None,
+    tenant: Tenant = None,
     older_than: Age = None,
     limit: Annotated[int | None, Option(min=1, help="Only the so many last used.")] = None,
     as_json: Json = False,
@@ -74,7 +86,7 @@ def _row(inventory: Inventory, item: Listed) -> dict[str, Any]:
 def verify(
     url: Url,
     model: Model = None,
-    tenant: Salt = None,
+    tenant: Tenant = None,
     older_than: Age = None,
     repair: Annotated[bool, Option("--repair", help="Remove what is damaged, and correct the bookkeeping.")] = False,
     as_json: Json = False,
@@ -96,7 +108,7 @@ def verify(
 
 
 @store_commands.command()
-def clear(url: Url, model: Model = None, tenant: Salt = None, older_than: Age = None, as_json: Json = False) -> None:
+def clear(url: Url, model: Model = None, tenant: Tenant = None, older_than: Age = None, as_json: Json = False) -> None:
     """Remove entries: all of ours, with the store's profiles, or those selected."""
     selection = _selection(model, tenant, older_than)
     with open_inventory(url) as inventory:

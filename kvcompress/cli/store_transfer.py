@@ -10,6 +10,7 @@ from kvcompress.cli.options import Force, Profile, Salt, Url
 from kvcompress.cli.paths import check_outputs, read_nonempty_text
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.core.display import show
+from kvcompress.core.dumps.formats import warn_if_misnamed
 from kvcompress.core.dumps.hints import DumpHints
 from kvcompress.core.errors import InputError, StoreError, UsageError
 from kvcompress.core.files import whole_output
@@ -36,7 +37,10 @@ def put(
     with open_source(file, reading.hints(model_id)) as source:
         require_token_ids(source, file)
         if source.layout.model is None:
-            raise InputError(f"{file} does not say which model it is from; give the model's digest with --model-id")
+            raise InputError(
+                f"{file} does not say which model it is from; give the model's digest with --model-id "
+                "(`kvcompress inspect` shows it for a profile, or for a dump from `extract`)"
+            )
         stored, spec = put_file(url, source, codec, profile, tenant, _TIMEOUT)
     if stored < source.layout.tokens:
         raise StoreError(f"the store gives back only {stored} of the {source.layout.tokens} tokens; is it too small?")
@@ -61,10 +65,9 @@ def get(
     """Write the longest stored prefix of a prompt to a file. Fails on a miss."""
     from kvcompress.cli.caches import open_source
     from kvcompress.core.cache import as_token_ids
-    from kvcompress.core.dumps.io import DumpWriter
     from kvcompress.storage.keys import Namespace
     from kvcompress.storage.store import Store
-    from kvcompress.storage.transfer import export_prefix, namespace_named, require_no_errors
+    from kvcompress.storage.transfer import export_dump, export_frames, namespace_named, require_no_errors
 
     check_outputs([prompt_file, like, profile, model], [output], force)
     if like and not (model or prompt_file):
@@ -87,13 +90,13 @@ def get(
         staged.open("wb") as file,
         Store(url, codec or DEFAULT_CODEC, profile=profile, timeout=_TIMEOUT) as store,
     ):
-        if output.suffix == ".safetensors":
-            cache = store.get(namespace, ids)
-            DumpWriter(file, cache.layout, cache.token_ids).write(cache)
-            tokens = cache.tokens
-        else:
-            tokens = export_prefix(store, namespace, ids, file)
+        export = export_dump if output.suffix == ".safetensors" else export_frames
+        tokens = export(store, namespace, ids, file)
         require_no_errors(store.stats().tiers[0])
         if not tokens:
-            raise StoreError("the store holds no prefix of this prompt for this model, tenant and codec")
+            raise StoreError(
+                "the store holds no prefix of this prompt for this model, tenant and codec; "
+                "lossy entries, which `store stats` lists by codec, are read only with their --codec"
+            )
+    warn_if_misnamed(output, ".safetensors" if output.suffix == ".safetensors" else ".kvc")
     show(f"{output}: {tokens} of {len(ids)} tokens")

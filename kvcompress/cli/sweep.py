@@ -5,12 +5,12 @@ from typer import Argument
 
 from kvcompress.cli.dump_options import DumpOptions, with_dump_options
 from kvcompress.cli.options import Codecs, Json, Profile
-from kvcompress.core.display import readable_size, show, show_json, table_of
+from kvcompress.core.display import counted, readable_size, show, show_json, table_of
 
 
 @with_dump_options
 def sweep(
-    inputs: Annotated[list[Path], Argument(metavar="DUMP...", help="Dumps of one model, or folders of them.")],
+    inputs: Annotated[list[Path], Argument(metavar="DUMP", help="Dumps of one model, or folders of them.")],
     codec: Codecs,
     reading: DumpOptions,
     profile: Profile = None,
@@ -35,8 +35,8 @@ def sweep(
         errors = (" / ".join(f"{error:.2%}" for error in row.layer_errors[index].values()) for row in rows)
         layers.append([str(index), " / ".join(named), *errors])
     note = (
-        f"{len(caches)} caches of {tokens // len(caches)} tokens on average. Errors are relative, in root mean square; "
-        "they say little of quality, which `eval` measures."
+        f"{counted(len(caches), 'cache')} of {tokens // len(caches)} tokens on average. "
+        "Errors are relative, in root mean square; they say little of quality, which `eval` measures."
     )
     show(
         table_of(layers, 2),

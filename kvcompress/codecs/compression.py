@@ -1,5 +1,6 @@
 """Whole caches to and from the `.kvc` format, as bytes or as files."""
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -26,7 +27,9 @@ from kvcompress.codecs.frames import (
 )
 from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for
 from kvcompress.codecs.transform.profile_home import ProfileLike
-from kvcompress.core.cache import CacheSource, KVCache
+from kvcompress.core.cache import CacheSource, KVCache, require_cache
+from kvcompress.core.dumps.formats import warn_if_misnamed
+from kvcompress.core.errors import UsageError
 from kvcompress.core.files import PathLike, whole_output
 from kvcompress.core.host_cache import for_frames
 from kvcompress.core.layout import Layout
@@ -47,6 +50,7 @@ def compress(
     frame_tokens: int = FRAME_TOKENS,
 ) -> bytes:
     """The contents of a `.kvc` file."""
+    require_cache(cache)
     chosen = codec_for(cache.layout, codec, profile)
     output = _native.Output(0 if chosen.lossy else cache.layout.nbytes * 33 // 32)
     write_compressed(cast(BinaryIO, output), cache, chosen, frame_tokens)
@@ -54,6 +58,8 @@ def compress(
 
 
 def decompress(data: Buffer, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:
+    if isinstance(data, str | os.PathLike):
+        raise UsageError("decompress takes the bytes from compress; load takes a file's name")
     return assemble(Container.of_bytes(data, "the data"), FrameDecoder(profile), device)
 
 
@@ -66,12 +72,16 @@ def save(
     frame_tokens: int = FRAME_TOKENS,
 ) -> int:
     """Writes a `.kvc` file, whole or not at all, and returns its size."""
+    require_cache(cache)
+    warn_if_misnamed(path, ".kvc")
     with whole_output(path) as staged, staged.open("wb") as file:
         return write_compressed(file, cache, codec_for(cache.layout, codec, profile), frame_tokens)
 
 
 def load(path: PathLike, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:
     """Reads a `.kvc` file."""
+    if isinstance(path, bytes):
+        raise UsageError("load takes a file's name; decompress takes the bytes from compress")
     with Path(path).open("rb") as file:
         return assemble(Container(file, str(path)), FrameDecoder(profile), device)
 

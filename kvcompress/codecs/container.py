@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO, Self, cast
 
 import numpy as np
@@ -16,11 +15,10 @@ from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.frame_header import Frame, PackedLayout, Representation
 from kvcompress.codecs.payload import deflate, inflate
 from kvcompress.codecs.records import Pieces, checksum_of, pack_record, read_record
+from kvcompress.core.dumps.formats import CONTAINER_TAG
 from kvcompress.core.errors import FormatError, ProfileError, UnsupportedError
-from kvcompress.core.files import PathLike
 from kvcompress.core.layout import LayerLayout, Layout, ModelId
 
-FILE_TAG = b"\x89KVC"
 _END_TAG = b"KVCE"
 
 
@@ -30,11 +28,6 @@ class _FileHeader(Struct, frozen=True):
     model: ModelId | None
     lossy: bool
     notes: dict[str, str]
-
-
-def is_container(path: PathLike) -> bool:
-    with Path(path).open("rb") as file:
-        return file.read(len(FILE_TAG)) == FILE_TAG
 
 
 def write_container(
@@ -54,7 +47,7 @@ def write_container(
         seal.update(checksum_of(record))
         return sum(map(file.write, record))
 
-    written = write([pack_record(FILE_TAG, header, ids)]) + sum(map(write, frames))
+    written = write([pack_record(CONTAINER_TAG, header, ids)]) + sum(map(write, frames))
     return written + file.write(pack_record(_END_TAG, seal.intdigest()))
 
 
@@ -65,12 +58,12 @@ class Container:
         self._file, self.name = file, name
         self.stored_bytes = file.seek(0, io.SEEK_END)
         file.seek(0)
-        if file.read(len(FILE_TAG)) != FILE_TAG:
+        if file.read(len(CONTAINER_TAG)) != CONTAINER_TAG:
             raise FormatError(f"{name} is {'not a .kvc file' if self.stored_bytes else 'empty'}")
         file.seek(0)
         with self.naming("its header"):
             record = read_record(file, self.stored_bytes)
-            header, ids = record.open(FILE_TAG, _FileHeader)
+            header, ids = record.open(CONTAINER_TAG, _FileHeader)
             self.layout = replace(header.layout.unpack(), model=header.model, lossy=header.lossy, notes=header.notes)
             self.token_ids = self._unpack_ids(ids) if ids else None
         self.representation = header.representation

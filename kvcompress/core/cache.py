@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvcompress.core.dtypes import dtype_name, torch_dtype
-from kvcompress.core.errors import InputError
+from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.layout import (
     LayerLayout,
     Layout,
@@ -285,6 +285,15 @@ class KVCache:
             for index, layer in self.layers.items()
         }
         return KVCache.of(self.layout, layers, self.token_ids)
+
+
+def require_cache(given: object) -> None:
+    """For the public functions, whose callers have Transformers' caches, bytes and paths at hand too."""
+    if not isinstance(getattr(given, "layout", None), Layout):
+        raise UsageError(
+            f"expected a KVCache, not a {type(given).__name__}; extract, from_transformers, decompress, load and "
+            "load_dump each give one"
+        )
 
 
 def token_ids_in(source: CacheSource, part: Layout) -> torch.Tensor | None:

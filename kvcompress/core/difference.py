@@ -17,11 +17,6 @@ _BLOCK_LAYERS = 4
 _Queues = dict[tuple[int, str], deque[torch.Tensor]]
 
 
-def relative_error(squared_error: float, energy: float) -> float:
-    """The root mean square of the differences over that of the values."""
-    return float((squared_error / energy) ** 0.5) if energy else float(squared_error > 0)
-
-
 @dataclass
 class Difference:
     """NaN and infinity would swamp the sums, so places where only one side has them are counted instead."""
@@ -34,7 +29,8 @@ class Difference:
 
     @property
     def error(self) -> float:
-        return relative_error(self.squared_error, self.energy)
+        """The root mean square of the differences over that of the values."""
+        return float((self.squared_error / self.energy) ** 0.5) if self.energy else float(self.squared_error > 0)
 
     def add(self, other: "Difference") -> None:
         self.squared_error += other.squared_error
@@ -42,6 +38,13 @@ class Difference:
         self.max_error = max(self.max_error, other.max_error)
         self.non_finite += other.non_finite
         self.identical &= other.identical
+
+
+def total_of(parts: Iterable[Difference]) -> Difference:
+    total = Difference()
+    for part in parts:
+        total.add(part)
+    return total
 
 
 def require_comparable(first: Layout, second: Layout) -> None:

@@ -22,6 +22,10 @@ def plain(text: str) -> Text:
     return Text(printable(text))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def readable_size(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:

@@ -1,5 +1,8 @@
 """The one family of errors. Each message names its cause, and is fit to show to a user as it is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class KVCompressError(Exception):
     """The base of every error that kvcompress raises on purpose."""
@@ -35,3 +38,13 @@ class ModelError(KVCompressError):
 
 class StoreError(KVCompressError):
     """A tier failed during a command that was aimed at it. A `Store` itself never raises this."""
+
+
+@contextmanager
+def prefixed(opening: str, *others: type[KVCompressError]) -> Iterator[None]:
+    """Says where an input's fault lies, for code that does not know: in which file, say, or which layer."""
+    kinds: tuple[type[KVCompressError], ...] = InputError, MismatchError, *others
+    try:
+        yield
+    except kinds as error:
+        raise type(error)(f"{opening}{error}") from None

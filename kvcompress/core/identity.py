@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvcompress.core.tensor_file import open_tensors
+from kvcompress.core.tensor_file import open_tensors, tensor_extents
 from kvcompress.core.tensors import bytes_of
 
 # Fields that change a cache without changing any weight. The list is explicit so that a field which a later
@@ -73,12 +73,10 @@ def _read_samples(path: Path) -> dict[str, Sample]:
     """Plain reads: touching a mapped page would make the system read megabytes around it."""
     samples = {}
     with open_tensors(path, "checkpoint", "pt") as mapped, path.open("rb", buffering=0) as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start, names = file.tell(), mapped.keys()
-        for name in names:
+        for name, extent in tensor_extents(file).items():
             tensor, data = mapped.get_tensor(name), bytearray()
             for run in sample_places(tensor.numel()).split(RUN_LENGTH) if tensor.numel() else ():
-                file.seek(data_start + header[name]["data_offsets"][0] + int(run[0]) * tensor.element_size())
+                file.seek(extent.start + int(run[0]) * tensor.element_size())
                 data += file.read(len(run) * tensor.element_size())
             values = torch.frombuffer(data, dtype=tensor.dtype) if data else tensor.new_empty(0)
             samples[name] = Sample(tuple(tensor.shape), values)

@@ -1,5 +1,6 @@
 """What a cache holds, without its values. Needs no torch."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import pairwise
@@ -11,11 +12,13 @@ from msgspec.structs import replace
 
 from kvcompress.core import limits
 from kvcompress.core.dtypes import FLOAT_TYPES
-from kvcompress.core.errors import InputError, UnsupportedError
+from kvcompress.core.errors import InputError, UnsupportedError, UsageError
 from kvcompress.core.limits import require_within
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
+
+_DIGEST, _SHORT_DIGEST = re.compile("[0-9a-f]{32}"), re.compile("[0-9a-f]{12}")
 
 
 class ModelId(Struct, frozen=True):
@@ -25,7 +28,19 @@ class ModelId(Struct, frozen=True):
     digest: str
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.digest[:12]})"
+        return f"{self.name} ({self.digest[:12] if _DIGEST.fullmatch(self.digest) else self.digest})"
+
+
+def checked_identity(given: str) -> str:
+    """A user's identity for a model."""
+    if not given.strip():
+        raise UsageError("a model identity cannot be empty")
+    if _SHORT_DIGEST.fullmatch(given):
+        raise UsageError(
+            f"the model identity {given} looks like a digest as messages shorten it. Give all 32 digits, which "
+            f"`kvcompress inspect` shows for a dump or profile of the model; or, if it is your own, write ours-{given}"
+        )
+    return given
 
 
 class Rope(Struct, frozen=True):

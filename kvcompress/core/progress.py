@@ -1,12 +1,18 @@
 """Progress of long work, on standard error if that is a terminal."""
 
+from __future__ import annotations
+
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kvcompress.core.launch import is_first_rank
+
+if TYPE_CHECKING:
+    from kvcompress.core.cache import CacheSource, KVCache
+    from kvcompress.core.layout import Layout
 
 Item = TypeVar("Item")
 Advance = Callable[[int], None]
@@ -30,6 +36,18 @@ def track_bytes(description: str, total: int) -> Iterator[Advance]:
     """Gives a function to call with each number of bytes done. Work that takes another pass starts the bar again."""
     with _bar(description, total, wanted=total >= _WORTH_A_BAR, transient=True) as advance:
         yield advance
+
+
+class Watched:
+    """A `CacheSource` that reports the bytes read from it."""
+
+    def __init__(self, source: CacheSource, advance: Advance) -> None:
+        self.layout, self.token_ids = source.layout, source.token_ids
+        self._source, self._advance = source, advance
+
+    def read(self, part: Layout) -> KVCache:
+        self._advance(part.nbytes)
+        return self._source.read(part)
 
 
 @contextmanager

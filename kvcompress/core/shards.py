@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from kvcompress.core.cache import CacheSource, KVCache, token_ids_in
+from kvcompress.core.cache import CacheSource, KVCache, require_cache, token_ids_in
 from kvcompress.core.errors import InputError, MismatchError, UsageError
 from kvcompress.core.layout import LayerLayout, Layout, span
 from kvcompress.core.tensors import bytes_of
@@ -34,11 +34,14 @@ def shard_layout(layout: Layout, rank: int = 0, ranks: int = 1, stage: int = 0, 
 
 def shard(cache: KVCache, rank: int = 0, ranks: int = 1, *, stage: int = 0, stages: int = 1) -> KVCache:
     """A view of one rank's part of a whole cache."""
+    require_cache(cache)
     return cache.read(shard_layout(cache.layout, rank, ranks, stage, stages))
 
 
 def join(shards: Sequence[KVCache]) -> KVCache:
     """The whole cache from its shards, in any order. Heads that several hold must be equal in all of them."""
+    for part in shards:
+        require_cache(part)
     joined = JoinedShards({f"shard {number}": part for number, part in enumerate(shards)})
     return joined.read(joined.layout)
 

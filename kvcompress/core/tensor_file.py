@@ -1,8 +1,7 @@
 """Opens safetensors files, with our errors in place of the library's."""
 
-import hashlib
 import json
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 from safetensors import SafetensorError, safe_open
@@ -11,8 +10,6 @@ from kvcompress.core.errors import FormatError, UnsupportedError
 from kvcompress.core.files import PathLike, require_file
 
 Header = TypeVar("Header")
-
-_CHUNK_BYTES = 2**20
 
 
 class _Versioned(msgspec.Struct):
@@ -27,19 +24,11 @@ def open_tensors(path: PathLike, kind: str, framework: str = "numpy") -> Any:
         raise FormatError(f"{path} is not a {kind}, or is damaged or cut short ({error})") from None
 
 
-def digest_of_tensors(path: PathLike, opening: bytes) -> str:
-    """The SHA-256 of `opening`, then of each tensor's name and bytes by name, in a file known to be sound."""
-    digest = hashlib.sha256(opening)
-    with require_file(path).open("rb") as file:  # the library gives bfloat16 only through torch
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-        for name in sorted(header.keys() - {"__metadata__"}):
-            digest.update(name.encode())
-            start, end = header[name]["data_offsets"]
-            file.seek(data_start + start)
-            for at in range(start, end, _CHUNK_BYTES):
-                digest.update(file.read(min(_CHUNK_BYTES, end - at)))
-    return digest.hexdigest()
+def tensor_extents(file: BinaryIO) -> dict[str, range]:
+    """Where each tensor's bytes lie, which the library does not tell. `open_tensors` must have found the file sound."""
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    return {name: range(*(file.tell() + at for at in entry["data_offsets"])) for name, entry in header.items()}
 
 
 def parse_header(text: str, header_type: type[Header], newest_version: int, path: PathLike) -> Header:

@@ -8,7 +8,7 @@ import torch
 from kvcompress.core.cache import as_token_ids
 from kvcompress.core.dumps.formats import foreign_format, open_dump_file
 from kvcompress.core.dumps.names import ID_NAMES
-from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.core.errors import InputError, MismatchError, prefixed
 from kvcompress.core.files import PathLike, read_text, require_file
 
 
@@ -21,10 +21,8 @@ def read_token_ids(path: PathLike) -> torch.Tensor:
             raise InputError(f"{path} must hold one tensor, or one named token_ids")
         return file.get(names[0]).clone()
     text = read_text(path).strip()
-    try:
+    with prefixed(f"{path}: "):
         return as_id_rows(_from_json(text) if text.startswith(("[", "{")) else _from_numbers(text))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _from_json(text: str) -> object:

@@ -1,6 +1,6 @@
 """Codecs compared on dumps alone: size, time, and the error in each layer."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kvcompress.codecs.transform.profile_home import ProfileLike, profile_for_cache
 from kvcompress.core.cache import CacheSource
-from kvcompress.core.difference import relative_error
+from kvcompress.core.difference import Difference, differences, total_of
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.progress import track
 from kvcompress.eval.contenders import Entrant, contenders_for, need_profile
@@ -37,29 +37,25 @@ def sweep(
     if not any(source.layout.nbytes for source in caches):
         raise InputError("the caches hold no values")
     for source in caches:
-        if difference := source.layout.shape_difference(caches[0].layout):
-            raise MismatchError(f"the caches must be of one model, but in one of them {difference}")
+        if unlike := source.layout.shape_difference(caches[0].layout):
+            raise MismatchError(f"the caches must be of one model, but in one of them {unlike}")
     contenders = contenders_for(codecs, profile_for_cache(caches[0].layout, profile) if need_profile(codecs) else None)
-    energies: Counter[tuple[int, str]] = Counter()
-    errors = [Counter[tuple[int, str]]() for _ in contenders]
+    errors = [defaultdict[tuple[int, str], Difference](Difference) for _ in contenders]
     spent = [Counter[str]() for _ in contenders]
     for source in track(caches, "Coding each cache", len(caches)):
         cache = source.read(source.layout)
-        tensors = {(index, name): t for index, layer in cache.layers.items() for name, t in layer.tensors.items()}
-        energies.update({key: _energy(tensor) for key, tensor in tensors.items()})
-        for contender, squares, totals in zip(contenders, errors, spent, strict=True):
+        for contender, found, totals in zip(contenders, errors, spent, strict=True):
             restored, cost = contender.round_trip(cache, torch.device("cpu"))
             totals.update({name: getattr(cost, name) for name in ("stored_bytes", "encode_seconds", "decode_seconds")})
-            for (index, name), tensor in tensors.items():
-                squares.update(
-                    {(index, name): _energy(restored.layers[index].tensors[name].double() - tensor.cpu().double())}
-                )
+            for (index, name), difference in differences([cache.to_device("cpu")], [restored]).items():
+                if name in cache.layers[index].tensors:  # state is always kept exactly
+                    found[index, name].add(difference)
 
     raw, rows = sum(source.layout.nbytes for source in caches), []
-    for contender, squares, totals in zip(contenders, errors, spent, strict=True):
+    for contender, found, totals in zip(contenders, errors, spent, strict=True):
         by_layer: dict[int, dict[str, float]] = {}
-        for (index, name), energy in energies.items():
-            by_layer.setdefault(index, {})[name] = relative_error(squares[index, name], energy)
+        for (index, name), difference in found.items():
+            by_layer.setdefault(index, {})[name] = difference.error
         rows.append(
             SweepRow(
                 contender.name,
@@ -67,14 +63,10 @@ def sweep(
                 contender.is_estimated,
                 raw / totals["stored_bytes"],
                 raw,
-                error=relative_error(squares.total(), energies.total()),
+                error=total_of(found.values()).error,
                 layer_errors=by_layer,
                 profile=contender.profile.id if contender.profile else None,
                 **totals,
             )
         )
     return rows
-
-
-def _energy(tensor: torch.Tensor) -> float:
-    return float(tensor.double().square().nansum())

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kvcompress.core.errors import FormatError, InputError, StoreError, UnsupportedError
 from kvcompress.core.files import PathLike
+from kvcompress.core.progress import log
 from kvcompress.storage.entries import ShapeFacts, open_pinned, verify_value
 from kvcompress.storage.keys import KeyFacts, entry_start, key_facts, model_tag, tenant_tag
 from kvcompress.storage.registry import open_url
@@ -21,7 +22,7 @@ _BATCH_KEYS, _BATCH_BYTES = 2000, 2**26
 
 @dataclass(frozen=True)
 class Selection:
-    """Every condition that is given must hold. `model` is a name or a digest's beginning; `tenant` is a salt."""
+    """All that are given must hold. `model` is a name or a digest's beginning; `tenant` is a salt or its tag."""
 
     model: str | None = None
     tenant: str | None = None
@@ -87,8 +88,9 @@ class Inventory:
                 known = ", ".join(self._names.values())
                 raise InputError(f"it holds nothing of the model {selection.model}, only of {known}")
         if selection.tenant is not None:
-            tenant = tenant_tag(selection.tenant)
-            items = [item for item in items if item.facts and item.facts.tenant == tenant]
+            tenants = tenant_tag(selection.tenant), selection.tenant
+            if not (items := [item for item in items if item.facts and item.facts.tenant in tenants]):
+                log.warning("The store holds nothing of that tenant. Check the salt's spelling.")
         if selection.unused_for is not None:
             cutoff = time.time() - selection.unused_for
             items = [item for item in items if item.last_used < cutoff and not is_pinned(item.key)]

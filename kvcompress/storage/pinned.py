@@ -30,7 +30,7 @@ class Newest(NamedTuple):
     @classmethod
     def of(cls, profile: Profile) -> "Newest":
         return cls(
-            profile.info.calibration.is_full and profile.info.has_presets,
+            profile.info.calibration.is_full and profile.info.is_preferred,
             profile.header.created,
             profile.id,
             profile.nbytes // _PART_BYTES + 1,

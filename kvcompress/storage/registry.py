@@ -8,10 +8,9 @@ from kvcompress.core.errors import UsageError
 from kvcompress.core.files import PathLike
 from kvcompress.core.plugins import Registry
 from kvcompress.core.quantities import parse_duration
+from kvcompress.storage.defaults import TIMEOUT
 from kvcompress.storage.tier import Tier
 from kvcompress.storage.urls import parse_url
-
-DEFAULT_TIMEOUT = 1.0
 
 _REDIS = "kvcompress.storage.tiers.redis:RedisTier"
 _TIERS = Registry[Tier](
@@ -32,7 +31,7 @@ class OpenedTier(NamedTuple):
     timeout: float
 
 
-def open_url(given: PathLike, timeout: float = DEFAULT_TIMEOUT) -> OpenedTier:
+def open_url(given: PathLike, timeout: float = TIMEOUT) -> OpenedTier:
     """Checks every part of the URL, and connects to nothing yet."""
     url = parse_url(given)
     tier_type = _TIERS.find(url.scheme)

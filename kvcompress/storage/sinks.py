@@ -9,9 +9,11 @@ from kvcompress.codecs.records import Pieces
 from kvcompress.core.cache import KVCache
 from kvcompress.core.host_cache import for_frames
 from kvcompress.core.layout import Layout
+from kvcompress.core.progress import Advance
 from kvcompress.storage.entries import Entry
 from kvcompress.storage.formats import FULL, STATE, Piece
 from kvcompress.storage.matching import Copy, Match, first_needed
+from kvcompress.storage.reader import Sink
 
 
 def layout_of(match: Match, shape: Layout) -> Layout:
@@ -67,3 +69,17 @@ class FrameSink:
         by_layer = (self._entries[copy.piece, copy.format] for copy in match.copies)
         entries = (found[layer] for found in by_layer for layer in sorted(found))
         return [[frame] for entry in entries for frame in entry.packed_frames]
+
+
+class WatchedSink:
+    """Reports the raw bytes that another sink has taken."""
+
+    def __init__(self, sink: Sink, advance: Advance) -> None:
+        self._sink, self._advance, self.device = sink, advance, sink.device
+
+    def expect(self, match: Match) -> None:
+        self._sink.expect(match)
+
+    def take(self, copy: Copy, entry: Entry) -> None:
+        self._sink.take(copy, entry)
+        self._advance(sum(frame.layout.nbytes for frame in entry.frames))

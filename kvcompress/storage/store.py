@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from kvcompress.codecs.raw import RawCodec
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.codecs.transform.profile_home import ProfileLike
-from kvcompress.core.cache import KVCache, TokenIds, as_token_ids
+from kvcompress.core.cache import CacheSource, KVCache, TokenIds, as_token_ids, require_cache
 from kvcompress.core.errors import InputError, MismatchError, UsageError
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import Layout
@@ -19,12 +20,13 @@ from kvcompress.core.quantities import parse_duration, parse_size
 from kvcompress.core.streams import mark_stream, side_stream
 from kvcompress.storage import pinned
 from kvcompress.storage.catalogue import Catalogue
+from kvcompress.storage.defaults import DEVICE_MEMORY, QUEUE_SIZE, TIMEOUT
 from kvcompress.storage.formats import Formats
 from kvcompress.storage.guard import guard_all
 from kvcompress.storage.keys import ENTRY_TOKENS, Chain, Namespace, entry_start
 from kvcompress.storage.matching import EVERYTHING, Match, Matcher, Wanted
 from kvcompress.storage.reader import Fetched, Reader, Sink
-from kvcompress.storage.registry import DEFAULT_TIMEOUT, OpenedTier, open_urls
+from kvcompress.storage.registry import OpenedTier, open_urls
 from kvcompress.storage.sinks import CacheSink
 from kvcompress.storage.stats import StoreStats, Tally
 from kvcompress.storage.write_queue import Job, WriteQueue
@@ -35,8 +37,6 @@ if TYPE_CHECKING:
 
 # A large cache is queued in this many jobs' worth of the queue, so that copying overlaps writing.
 _JOBS_PER_QUEUE = 4
-# A profile's matrices for one direction go to a GPU only up to this size. Beyond it, the host multiplies.
-DEVICE_MEMORY = 10**9
 
 
 class Store:
@@ -52,8 +52,8 @@ class Store:
         codec: str = DEFAULT_CODEC,
         *,
         profile: ProfileLike | None = None,
-        timeout: float | str = DEFAULT_TIMEOUT,
-        queue_size: int | str = "1GB",
+        timeout: float | str = TIMEOUT,
+        queue_size: int | str = QUEUE_SIZE,
     ) -> None:
         opened = open_urls(urls, parse_duration(timeout))
         self._tiers = guard_all(opened)
@@ -79,13 +79,13 @@ class Store:
 
     def prepare(self, namespace: Namespace) -> Formats:
         """Finds the profile that the tiers' codecs need, now. Raises `ProfileError` if there is none to be had."""
-        return self._formats(namespace, require_profile=True)
+        return self._formats(_checked(namespace), require_profile=True)
 
     def lookup(
         self, namespace: Namespace, token_ids: TokenIds, *, limit: int | None = None, whole_windows: bool = False
     ) -> int:
         """How many tokens `get` would restore if no entry were damaged or lost meanwhile. Reads no values."""
-        chain = Chain(namespace, as_token_ids(token_ids).numpy())
+        chain = Chain(_checked(namespace), as_token_ids(token_ids).numpy())
         matcher = Matcher(self._tiers, self._formats(namespace), chain, whole_windows=whole_windows)
         return matcher.longest(_within(limit, chain)).tokens
 
@@ -103,7 +103,7 @@ class Store:
         `part` names the layers and heads to restore, if not all. This store's own writes of the prompt are awaited.
         """
         ids = as_token_ids(token_ids)
-        shape = namespace.shape if part is None else namespace.narrowed_to(part)
+        shape = _checked(namespace).shape if part is None else _checked(namespace).narrowed_to(part)
         sink = CacheSink(shape, torch.device(device))
         return sink.result(self.read_into(sink, namespace, ids, limit, Wanted(shape.layers)), ids)
 
@@ -132,7 +132,7 @@ class Store:
 
     def put(
         self,
-        cache: KVCache,
+        cache: CacheSource,
         namespace: Namespace | None = None,
         token_ids: TokenIds | None = None,
         *,
@@ -148,7 +148,8 @@ class Store:
         only tiers inside this process are written: another rank is writing the rest. Without `copy`, the cache must
         never change again.
         """
-        namespace = namespace or Namespace.of(cache.layout)
+        require_cache(cache)
+        namespace = Namespace.of(cache.layout) if namespace is None else _checked(namespace)
         namespace.require_whole(cache.layout)
         chain = Chain(namespace, _prefix_ids(cache, token_ids).numpy())
         formats = self._formats(namespace, require_profile=True)
@@ -160,7 +161,7 @@ class Store:
 
         # A codec with a profile multiplies where the cache is, and sends only integers to the host.
         stays = all(codec.profile for _, codec, _ in writers) and formats.matrix_bytes(namespace.shape) <= DEVICE_MEMORY
-        device = cache.device if stays else torch.device("cpu")
+        device = cache.device if stays and isinstance(cache, KVCache) else torch.device("cpu")
 
         def write(values: KVCache) -> None:
             for tier, codec, writer in writers:
@@ -183,10 +184,18 @@ class Store:
             first_end = min(entry_start(part.start + 1) + ENTRY_TOKENS, part.end)
             return Job(partial(write_after, mark_stream(values.device), values), chain, first_end)
 
-        for part in slices(cache.layout, self._queue.limit // _JOBS_PER_QUEUE) if writers else ():
-            if not self._queue_write(part.nbytes + 4 * chain.tokens, partial(job, part), block):
-                return False
-        return True
+        parts = slices(cache.layout, self._queue.limit // _JOBS_PER_QUEUE) if writers else []
+        if (
+            copy
+            and block
+            and writers
+            and all(isinstance(codec, RawCodec) and not tier.persistent for tier, codec, _ in writers)
+        ):
+            self._queue.wait(chain)
+            for part in parts:  # raw entries in this process are themselves the copy
+                write(cache.read(part))
+            return True
+        return all(self._queue_write(part.nbytes + 4 * chain.tokens, partial(job, part), block) for part in parts)
 
     def flush(self, timeout: float | None = None) -> bool:
         """Waits until all that is queued has been written, or has failed. False if `timeout` passed first."""
@@ -260,11 +269,17 @@ class Store:
             position = min(copy.piece.end, match.tokens)
 
 
+def _checked(namespace: Namespace) -> Namespace:
+    if not isinstance(namespace, Namespace):
+        raise UsageError(f"expected a Namespace, as from namespace(model), not a {type(namespace).__name__}")
+    return namespace
+
+
 def _within(limit: int | None, chain: Chain) -> int:
     return chain.tokens if limit is None else max(min(limit, chain.tokens), 0)
 
 
-def _prefix_ids(cache: KVCache, given: TokenIds | None) -> torch.Tensor:
+def _prefix_ids(cache: CacheSource, given: TokenIds | None) -> torch.Tensor:
     """The ids from position 0 to the cache's end."""
     start, end = cache.layout.start, cache.layout.end
     if given is None:

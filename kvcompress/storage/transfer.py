@@ -16,17 +16,20 @@ from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for, parse_spec
 from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.core.cache import CacheSource
 from kvcompress.core.dtypes import dtype_name, torch_dtype
+from kvcompress.core.dumps.io import DumpWriter
 from kvcompress.core.errors import InputError, StoreError, UsageError
 from kvcompress.core.files import PathLike
+from kvcompress.core.progress import Watched, track_bytes
 from kvcompress.storage import pinned
 from kvcompress.storage.entries import pack_entry
 from kvcompress.storage.formats import FULL, STATE, Format, Formats, Piece
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.keys import ENTRY_TOKENS, Chain, Namespace, entry_start
 from kvcompress.storage.maintenance import Selection, open_inventory
-from kvcompress.storage.matching import Matcher
+from kvcompress.storage.matching import Match, Matcher
+from kvcompress.storage.reader import Sink
 from kvcompress.storage.registry import open_url
-from kvcompress.storage.sinks import FrameSink, layout_of
+from kvcompress.storage.sinks import CacheSink, FrameSink, WatchedSink, layout_of
 from kvcompress.storage.stats import TierStats
 from kvcompress.storage.store import Store
 from kvcompress.storage.writer import Packed, refresh
@@ -34,15 +37,28 @@ from kvcompress.storage.writer import Packed, refresh
 _BATCH_BYTES = 2**26
 
 
-def export_prefix(store: Store, namespace: Namespace, ids: torch.Tensor, file: BinaryIO) -> int:
+def export_frames(store: Store, namespace: Namespace, ids: torch.Tensor, file: BinaryIO) -> int:
     """Writes the longest stored prefix as a `.kvc` file, and returns its length. On a miss it writes nothing."""
-    sink = FrameSink()
-    match = store.read_into(sink, namespace, ids)
+    match = _read_watched(store, sink := FrameSink(), namespace, ids)
     if match.tokens:
         lossiest = max((copy.format for copy in match.copies), key=lambda found: (found.codec.lossy, found.derived))
         layout = layout_of(match, namespace.shape)
         write_container(file, layout, ids[: match.tokens].numpy(), lossiest.representation, sink.frames(match))
     return match.tokens
+
+
+def export_dump(store: Store, namespace: Namespace, ids: torch.Tensor, file: BinaryIO) -> int:
+    """The same as a dump."""
+    sink = CacheSink(namespace.shape, torch.device("cpu"))
+    if (cache := sink.result(_read_watched(store, sink, namespace, ids), ids)).tokens:
+        DumpWriter(file, cache.layout, cache.token_ids).write(cache)
+    return cache.tokens
+
+
+def _read_watched(store: Store, sink: Sink, namespace: Namespace, ids: torch.Tensor) -> Match:
+    expected = layout_of(Match(store.lookup(namespace, ids), 0, []), namespace.shape)
+    with track_bytes("Reading", expected.nbytes) as advance:
+        return store.read_into(WatchedSink(sink, advance), namespace, ids)
 
 
 def namespace_named(url: PathLike, model: str, dtype: str | None, salt: str | None) -> Namespace:
@@ -86,12 +102,13 @@ def put_file(
     spec = spec or DEFAULT_CODEC
     if source.layout.lossy and not parse_spec(spec).codec_type.lossy:
         raise UsageError("the cache has been through a lossy codec, so only a store that names one would give it back")
-    cache = assemble(source, decoder, "cpu") if isinstance(source, Container) else source.read(source.layout)
-    with Store(url, spec, profile=profile, timeout=timeout) as store:
+    cache = assemble(source, decoder, "cpu") if isinstance(source, Container) else source
+    with Store(url, spec, profile=profile, timeout=timeout, queue_size=4 * _BATCH_BYTES) as store:
         ids = torch.zeros(0, dtype=torch.int64) if cache.token_ids is None else cache.token_ids
-        store.read_into(FrameSink(), namespace, ids)  # removes damaged entries, so that they are written again
-        store.put(cache, namespace)
-        store.flush()
+        _read_watched(store, FrameSink(), namespace, ids)  # removes damaged entries, so that they are written again
+        with track_bytes("Storing", cache.layout.nbytes) as advance:
+            store.put(Watched(cache, advance), namespace, copy=False)
+            store.flush()
         require_no_errors(store.stats().tiers[0])
         if store.stats().failed_writes:
             raise StoreError("the cache could not be stored")
@@ -114,8 +131,10 @@ def _import_frames(tier: GuardedTier, container: Container, namespace: Namespace
     chain, chosen = Chain(namespace, container.token_ids), formats.of(codec, derived)
     try:
         pinned.publish(tier, namespace, codec.profile)
-        for batch in _batches(container, chain, chosen):
-            refresh(tier, formats, chain, max(batch).end, batch)
+        with track_bytes("Storing", container.layout.nbytes) as advance:
+            for batch in _batches(container, chain, chosen):
+                refresh(tier, formats, chain, max(batch).end, batch)
+                advance(sum(packed.raw_bytes for packed in batch.values()))
         require_no_errors(tier.stats())
         return Matcher([tier], formats, chain).longest(chain.tokens).tokens
     finally:

@@ -16,6 +16,7 @@ from support.command import run, succeed
 from support.families import family
 from support.ranks import torchrun
 from support.servers import wait_until
+from transformers import FalconConfig
 
 import kvcompress as kvc
 from kvcompress.connectors.transformers.sizes import values_per_token
@@ -271,6 +272,11 @@ def test_a_trace_of_other_blocks_is_refused_with_its_line(tmp_path):
 def test_a_config_gives_the_size_of_the_models_cache(name):
     layers = kvc.extract(family(name), [5, 6]).layout.layers.values()
     assert values_per_token(family(name).config) == sum(layer.row_width for layer in layers)
+
+
+def test_a_large_falcon_has_its_own_number_of_heads():
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 8, "num_kv_heads": 2}
+    assert values_per_token(FalconConfig(**sizes, new_decoder_architecture=True)) == 2 * 2 * 2 * 8
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/data")

@@ -19,6 +19,7 @@ from support.models import TEXT
 import kvcompress as kvc
 from kvcompress.cli.compress import compress
 from kvcompress.cli.decompress import decompress
+from kvcompress.cli.store_transfer import get, put
 from kvcompress.core import progress
 from kvcompress.core.difference import blocks_of, differences
 from kvcompress.core.display import show_json
@@ -249,14 +250,15 @@ def test_progress_shows_only_on_a_terminal(stream, monkeypatch, caplog):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_WORTH_A_BAR", 0)
     monkeypatch.setattr(sys, "stderr", stream())
-    compress(
-        inputs=[Path("dump")], output=Path("a.kvc"), layout=None, shards=False, token_ids=None, row=None, model=None
-    )
+    unsaid = {"layout": None, "shards": False, "token_ids": None, "row": None, "model": None}
+    compress(inputs=[Path("dump")], output=Path("a.kvc"), **unsaid)
     decompress([Path("a.kvc")], Path("back"))
+    put(url="kv", file=Path("dump"), **unsaid)
+    get("kv", Path("b.kvc"), like=Path("dump"))
     assert list(progress.track("abcd", "Counting", 4)) == list("abcd")
     shown = sys.stderr.getvalue() + caplog.text
     if stream is Terminal:
-        assert all(text in shown for text in ("Compressing dump", "Decompressing a.kvc", "Counting", "100%"))
+        assert all(text in shown for text in ("Compressing dump", "Decompressing a.kvc", "Storing", "Reading", "100%"))
     else:
         assert shown == ""
 
@@ -273,3 +275,26 @@ def test_json_is_strict_and_ascii(capsys):
     printed = capsys.readouterr().out
     assert printed.isascii() and printed.count("\n") == 1
     assert json.loads(printed) == {"text": "é\x9b", "ratio": None, "model": {"name": "synthetic", "digest": "0" * 32}}
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("compress dump -o x.safetensors", "x.safetensors is written as a .kvc file"),
+        ("decompress a.kvc -o x.kvc", "x.kvc is written as a .safetensors file"),
+        ("compress dump other -o x.kvc", "x.kvc is a folder"),
+        ("compress dump -o x.kvc --profile dump", "give --codec transform"),
+        ("decompress a.kvc -o x.pth", "holds only values"),
+    ],
+)
+def test_a_likely_slip_gets_one_warning(line, warning):
+    cache = correlated_cache(9)
+    kvc.save_dump(cache, "dump"), kvc.save_dump(cache, "other"), kvc.save(cache, "a.kvc")
+    status, _, said = run(*line.split())
+    assert (status, said.count("\n")) == (0, 1) and warning in said
+
+
+def test_a_shortened_digest_is_not_taken_for_an_identity():
+    kvc.save_dump(correlated_cache(9, model=None), "dump")
+    assert "all 32 digits" in fail("compress", "dump", "-o", "x", "--model-id", "b11686534f49", status=2)
+    assert str(kvc.ModelId("m", "ours-finetune-v2")) == "m (ours-finetune-v2)"

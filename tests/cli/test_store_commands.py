@@ -182,3 +182,17 @@ def test_get_finds_a_prompt_by_the_models_name(tiny_folder):
     Path("prompt.txt").write_text(TEXT * 5)
     assert f"{4 * len(TEXT)} of {5 * len(TEXT)} tokens" in succeed("store", "get", "store", *prompt, "-o", "a.kvc")
     assert_identical(kvc.load("a.kvc"), kvc.load_dump("dump"))
+
+
+def test_an_age_with_no_unit_erases_nothing():
+    fill("kv")
+    result = run("store", "clear", "kv", "--older-than", 7)
+    assert result.status == 2 and "needs a unit" in result.err and answer("store", "stats", "kv")["entries"] == 6
+
+
+def test_a_tenant_is_its_salt_or_its_listed_hash_and_a_typo_is_reported():
+    fill("kv")
+    assert "nothing of that tenant" in run("store", "clear", "kv", "--tenant", "acmee").err
+    listed = answer("store", "stats", "kv", "--tenant", "acme")["groups"][0]["tenant"]
+    assert answer("store", "clear", "kv", "--tenant", listed)["entries"] == 4
+    assert "(none)" in succeed("store", "stats", "kv")

@@ -1,13 +1,16 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from safetensors import safe_open
 from safetensors.torch import save_file
 from support.caches import MODEL, correlated_cache, synthetic_profile
+from support.command import succeed
 
 import kvcompress as kvc
 from kvcompress.codecs.transform.profile_home import keep_profile, profile_for_cache
 from kvcompress.core.layout import ModelId
+from kvcompress.storage.pinned import Newest
 
 OTHER = ModelId("org/other", "1" * 32)
 
@@ -38,6 +41,25 @@ def test_the_newest_full_profile_is_chosen_and_older_ones_still_decode(profile, 
     assert profile_for_cache(correlated_cache(9).layout).id == newer.id
     assert kvc.decompress(old).tokens == 9
     assert kvc.decompress(kvc.compress(correlated_cache(9), "transform", profile=quick)).tokens == 9
+
+
+def test_a_profile_from_very_little_text_never_displaces_a_fuller_one(profile, home, tmp_path):
+    starved = kvc.Profile.create(
+        replace(profile.info, calibration=replace(profile.info.calibration, text_tokens=3)), profile.tensors
+    )
+    keep_profile(starved)
+    assert profile_for_cache(correlated_cache(9).layout).id == starved.id
+    keep_profile(profile)
+    assert profile_for_cache(correlated_cache(9).layout).id == profile.id and Newest.of(profile) > Newest.of(starved)
+
+
+@pytest.mark.parametrize("name", ["handed.safetensors", "profile"])
+def test_a_profile_that_was_copied_in_is_found_under_any_name(name, profile, home):
+    profile.save(home / "profiles" / name)
+    assert kvc.decompress(kvc.compress(correlated_cache(9), "transform")).tokens == 9
+    assert (
+        keep_profile(profile).name == name and json.loads(succeed("inspect", profile.id, "--json"))["id"] == profile.id
+    )
 
 
 def test_a_kept_profile_is_never_overwritten(profile, home):

@@ -9,6 +9,7 @@ import transformers
 from support import models
 from support.families import FAMILIES
 from support.models import TEXT, TokenCounter, random_ids
+from transformers import DynamicCache
 
 import kvcompress as kvc
 from kvcompress.connectors.transformers.caches import to_transformers
@@ -357,3 +358,28 @@ def test_on_gpus(latent_folder, devices, kind, tokenizer, tmp_path):
                 0,
                 39,
             ]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model, _: kvc.generate(model, [5, 6], store="memory://"), "must be an open Store"),
+        (
+            lambda model, _: kvc.generate(model, [5, 6], DynamicCache()),
+            "not a DynamicCache; extract, from_transformers",
+        ),
+        (lambda model, _: kvc.inject(model, b"", [5, 6]), "expected a KVCache, not a bytes"),
+        (lambda model, _: kvc.Store("memory://").get(model, [5]), "as from namespace"),
+        (lambda model, _: kvc.Store("memory://").put(DynamicCache()), "expected a KVCache"),
+        (lambda model, _: kvc.compress(torch.ones(3)), "not a Tensor"),
+        (lambda model, path: kvc.save_dump(DynamicCache(), path), "expected a KVCache"),
+        (lambda model, path: kvc.decompress(path), "load takes a file"),
+        (lambda model, path: kvc.load(path.read_bytes()), "decompress takes the bytes"),
+        (lambda model, path: kvc.load_dump(path), "compressed already"),
+        (lambda model, path: kvc.load_dump(path, config="org/model"), "AutoConfig"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_names_the_right_call(call, message, tiny, tmp_path):
+    kvc.save(kvc.extract(tiny, [5, 6]), tmp_path / "a.kvc")
+    with pytest.raises(kvc.KVCompressError, match=message):
+        call(tiny, tmp_path / "a.kvc")

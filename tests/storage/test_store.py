@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
-from support.caches import assert_identical, rms_error, synthetic_profile
+from support.caches import MODEL, assert_identical, random_floats, rms_error, synthetic_profile
 from support.stores import LOSSY, NAMESPACE, cache_for, contents, stored, tokens
 
 import kvcompress as kvc
@@ -256,6 +256,21 @@ def test_writes_wait_in_a_bounded_queue_and_keep_their_own_copy(monkeypatch):
         gate.set()
         assert store.flush() and store.stats().queued_bytes == 0
         assert_identical(store.get(NAMESPACE, tokens(256, 1)), cache_for(tokens(256, 1)))
+
+
+@pytest.mark.parametrize("kind", ["memory", "disk", "redis"])
+def test_large_raw_entries_do_not_change_with_the_cache_or_with_later_ones(kind, url_of):
+    def wide(seed):
+        layers = [kvc.Layer({"key": random_floats((4, 600, 128), torch.float32, seed)})] * 2
+        return kvc.KVCache(layers, tokens(600, seed), model=MODEL)
+
+    with kvc.Store(url_of(kind), "none", timeout=20) as store:
+        for seed in range(3):
+            store.put(cache := wide(seed))
+            cache.layers[0].tensors["key"].zero_()
+        restored = [store.get(kvc.Namespace.of(cache.layout), tokens(600, seed)) for seed in range(3)]
+    for seed, found in enumerate(restored):
+        assert_identical(found, wide(seed))
 
 
 def test_fetching_overlaps_decoding(monkeypatch):

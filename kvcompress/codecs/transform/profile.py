@@ -1,6 +1,5 @@
 """The profile: all that the transform codec knows about one model."""
 
-import hashlib
 import tempfile
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -23,6 +22,7 @@ from kvcompress.codecs.transform.profile_info import (
     INFO_KEY,
     ProfileHeader,
     ProfileInfo,
+    content_id,
     read_profile_header,
 )
 from kvcompress.codecs.transform.rows import Ropes
@@ -168,8 +168,4 @@ class Profile:
 
 
 def _content_id(info_json: str, tensors: Mapping[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256(info_json.encode())
-    for name in sorted(tensors):
-        digest.update(name.encode())
-        digest.update(bytes_of(tensors[name]))
-    return digest.hexdigest()[:16]
+    return content_id(info_json, tensors, lambda name: [bytes_of(tensors[name])])

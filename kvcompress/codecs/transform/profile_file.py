@@ -1,6 +1,5 @@
 """A large profile's tensors, left in their file until they are needed, so that a rank holds only its own matrices."""
 
-import json
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,7 @@ import xxhash
 
 from kvcompress.core.errors import ProfileError
 from kvcompress.core.files import PathLike
-from kvcompress.core.tensor_file import open_tensors
+from kvcompress.core.tensor_file import open_tensors, tensor_extents
 from kvcompress.core.tensors import bytes_of
 
 _KEPT_BYTES = 2**20
@@ -26,8 +25,7 @@ class FileTensors(Mapping[str, torch.Tensor]):
         with open_tensors(path, "profile", "pt") as mapped:
             names = mapped.keys()
             self._kinds = {name: mapped.get_tensor(name).to("meta") for name in names}
-        header = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
-        self._offsets = {name: self._file.tell() + header[name]["data_offsets"][0] for name in names}
+        self._extents = tensor_extents(self._file)
         self._hashes: dict[str, int] = {}
         self._small: dict[str, torch.Tensor] = {}
         self.nbytes = sum(kind.nbytes for kind in self._kinds.values())
@@ -37,7 +35,7 @@ class FileTensors(Mapping[str, torch.Tensor]):
             return self._small[name]
         tensor = torch.empty_like(self._kinds[name], device="cpu")
         with self._lock:
-            self._file.seek(self._offsets[name])
+            self._file.seek(self._extents[name].start)
             size = self._file.readinto(bytes_of(tensor))
         digest = xxhash.xxh3_64_intdigest(bytes_of(tensor))
         if size != tensor.nbytes or self._hashes.setdefault(name, digest) != digest:

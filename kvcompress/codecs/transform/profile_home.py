@@ -6,6 +6,7 @@ import shlex
 import tempfile
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import platformdirs
@@ -40,9 +41,8 @@ def require_writable_home(quick: bool) -> None:
 
 
 def keep_profile(profile: Profile) -> Path:
-    path = profile_folder(not profile.info.calibration.is_full) / f"{profile.id}.safetensors"
-    if not path.exists():
-        profile.save(path)
+    if (path := kept_path(profile.id)) is None:
+        profile.save(path := profile_folder(not profile.info.calibration.is_full) / f"{profile.id}.safetensors")
     return path
 
 
@@ -50,7 +50,8 @@ def kept_path(profile_id: str) -> Path | None:
     if not _ID.fullmatch(profile_id):  # ids come from files, and must not name other paths
         return None
     paths = (profile_folder(quick) / f"{profile_id}.safetensors" for quick in (False, True))
-    return next((path for path in paths if path.is_file()), None)
+    copied_in = (path for quick in (False, True) for path, header in _kept(quick) if header.id == profile_id)
+    return next(chain(filter(Path.is_file, paths), copied_in), None)
 
 
 def load_profile(profile: ProfileLike) -> Profile:
@@ -74,8 +75,8 @@ def profile_with_id(needed: str, given: ProfileLike | None = None) -> Profile:
     source = kept_path(needed) if given is None else given
     if source is None:
         raise ProfileError(
-            f"it needs profile {needed}, which is not in {profile_folder()}; give that profile's file with --profile "
-            "(a new `kvcompress calibrate --model MODEL` makes another, which cannot read it)"
+            f"it needs profile {needed}, which is not in {profile_folder()}; copy that profile's file there, "
+            "or give it with --profile (a new `kvcompress calibrate --model MODEL` makes another, which cannot read it)"
         )
     try:
         profile = load_profile(source)
@@ -131,12 +132,14 @@ def without_state(layout: Layout) -> Layout:
 
 
 def _newest_first(quick: bool) -> list[tuple[Path, ProfileHeader]]:
-    """Those with presets come before those made from dumps."""
-    return sorted(_kept(quick), key=lambda kept: (kept[1].info.has_presets, kept[1].created), reverse=True)
+    """Those made from dumps, or from very little text, come last."""
+    fitting = (kept for kept in _kept(quick) if quick or kept[1].info.calibration.is_full)
+    return sorted(fitting, key=lambda kept: (kept[1].info.is_preferred, kept[1].created), reverse=True)
 
 
 def _kept(quick: bool) -> Iterator[tuple[Path, ProfileHeader]]:
-    for path in profile_folder(quick).glob("*.safetensors"):
+    """One that a user copied in may have any name."""
+    for path in filter(Path.is_file, profile_folder(quick).glob("[!.]*")):
         try:
             yield path, read_profile_header(path)
         except (FormatError, UnsupportedError, OSError) as error:

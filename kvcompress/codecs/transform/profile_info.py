@@ -1,6 +1,9 @@
 """A profile's metadata: what it is for, and what each step costs. Needs no torch."""
 
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from math import log
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -10,10 +13,12 @@ from kvcompress.codecs.frame_header import PackedLayout
 from kvcompress.core.errors import FormatError, ProfileError
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import Count, ModelId, Rope
-from kvcompress.core.tensor_file import open_tensors, parse_header
+from kvcompress.core.tensor_file import open_tensors, parse_header, tensor_extents
 
 VERSION = 1
 INFO_KEY, ID_KEY, CREATED_KEY = "kvcompress.profile", "kvcompress.id", "kvcompress.created"
+
+_CHUNK_BYTES = 2**20
 
 _Positive = Annotated[float, Meta(gt=0)]
 
@@ -55,6 +60,18 @@ class ProfileInfo(Struct, frozen=True):
     def has_presets(self) -> bool:
         return any(point.kl for point in self.curve)
 
+    @property
+    def is_starved(self) -> bool:
+        """With fewer tokens than a group has channels, some directions were never seen."""
+        layers = self.shape.unpack().layers
+        widths = (sum(layers[index].row_width for index in group if index in layers) for group in self.groups)
+        return self.calibration.text_tokens < max(widths, default=0)
+
+    @property
+    def is_preferred(self) -> bool:
+        """Over newer ones that are not."""
+        return self.has_presets and not self.is_starved
+
     def step_for_kl(self, kl: float) -> float:
         """Interpolates the curve. Below it, KL goes with the step's square; above it, the last step is kept."""
         points = [(point.step, point.kl) for point in self.curve if point.kl]
@@ -95,3 +112,26 @@ def read_profile_header(path: PathLike) -> ProfileHeader:
         raise FormatError(f"{path} is not a profile; `kvcompress calibrate` makes one")
     info = parse_header(metadata[INFO_KEY], ProfileInfo, VERSION, path)
     return ProfileHeader(metadata[ID_KEY], metadata[CREATED_KEY], info, metadata[INFO_KEY])
+
+
+def content_id(info_json: str, names: Iterable[str], bytes_in: Callable[[str], Iterable[bytes | memoryview]]) -> str:
+    """`bytes_in` gives a tensor's bytes, in pieces."""
+    digest = hashlib.sha256(info_json.encode())
+    for name in sorted(names):
+        digest.update(name.encode())
+        for piece in bytes_in(name):
+            digest.update(piece)
+    return digest.hexdigest()[:16]
+
+
+def verify_profile(path: PathLike, header: ProfileHeader) -> None:
+    """That its contents match its id."""
+    with Path(path).open("rb") as file:
+        extents = tensor_extents(file)
+
+        def bytes_in(name: str) -> Iterator[bytes]:
+            file.seek(extents[name].start)
+            return (file.read(min(_CHUNK_BYTES, extents[name].stop - at)) for at in extents[name][::_CHUNK_BYTES])
+
+        if content_id(header.info_json, extents, bytes_in) != header.id:
+            raise FormatError(f"{path} is damaged: its contents do not match its id")

@@ -79,7 +79,7 @@ class PagedCache:
             positions, moves = plans.of(index, layer, overlap(wanted, cache.layout.positions(index)))
             at = cache.layout.locate(index, heads, positions)
             writes.append((layer, moves, [cache.layers[index].tensors[name][at] for name in layer.tensors]))
-        self._run(PagedLayer.write, writes)  # only once all are known to fit
+        self._run(PagedLayer.copy_in, writes)  # only once all are known to fit
 
     def _gather(
         self, plans: "_Plans", positions: range, dtype: torch.dtype | None, device: torch.device, wait: bool
@@ -98,7 +98,7 @@ class PagedCache:
             for index, layer in self.layers.items()
         }
         self._run(
-            PagedLayer.read, [(self.layers[i], moves[i], [*layer.tensors.values()]) for i, layer in layers.items()]
+            PagedLayer.copy_out, [(self.layers[i], moves[i], [*layer.tensors.values()]) for i, layer in layers.items()]
         )
         if wait:
             finish_stream(self.device)

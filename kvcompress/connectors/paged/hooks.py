@@ -18,6 +18,7 @@ from kvcompress.core.layout import Layout, is_narrower, overlap
 from kvcompress.core.quantities import parse_size
 from kvcompress.core.shards import missing_parts
 from kvcompress.core.streams import mark_stream, side_stream
+from kvcompress.storage.defaults import DEVICE_MEMORY
 from kvcompress.storage.entries import Entry
 from kvcompress.storage.keys import Namespace
 from kvcompress.storage.matching import Copy, Match, Wanted
@@ -56,7 +57,7 @@ class PagedStore:
         dtype: torch.dtype | None = None,
         variant: str | None = None,
         whole_windows: bool = False,
-        device_memory: int | str = "1GB",
+        device_memory: int | str = DEVICE_MEMORY,
     ) -> None:
         self._store, self._cache, self._peers = store, cache, Peers(peers)
         self.whole_windows = any(self._peers.share(whole_windows, bool))

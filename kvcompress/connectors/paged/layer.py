@@ -63,7 +63,7 @@ class PagedLayer:
     def pages(self) -> torch.Tensor:
         return self.tensors["key"].pages
 
-    def read(self, moves: Sequence[Move], values: Sequence[torch.Tensor]) -> None:
+    def copy_out(self, moves: Sequence[Move], values: Sequence[torch.Tensor]) -> None:
         """Fills `[heads, tokens, width]` for each tensor, of any float type and device. A GPU's work is only queued."""
         pairs = list(zip(self.tensors.values(), values, strict=True))
         stored = [ours if paged.is_read_plainly(ours) else paged.pages.new_empty(ours.shape) for paged, ours in pairs]
@@ -72,8 +72,8 @@ class PagedLayer:
             if found is not ours:
                 ours.copy_(paged.from_stored(found, ours.dtype), non_blocking=has_streams(found.device))
 
-    def write(self, moves: Sequence[Move], values: Sequence[torch.Tensor]) -> None:
-        """Takes the same as `read` fills."""
+    def copy_in(self, moves: Sequence[Move], values: Sequence[torch.Tensor]) -> None:
+        """Takes the same as `copy_out` fills."""
         self._copy(moves, list(map(PagedTensor.to_stored, self.tensors.values(), values)), to_pages=True)
 
     def _copy(self, moves: Sequence[Move], values: Sequence[torch.Tensor], to_pages: bool) -> None:

@@ -10,7 +10,7 @@ from kvcompress.connectors.transformers.forward import Model, check_prompt, eval
 from kvcompress.connectors.transformers.identity import identify
 from kvcompress.connectors.transformers.layers import KeepingWindowLayer
 from kvcompress.connectors.transformers.placement import placement_of
-from kvcompress.core.cache import KVCache, TokenIds, as_token_ids
+from kvcompress.core.cache import KVCache, TokenIds, as_token_ids, require_cache
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.tensors import rounded_to
 from kvcompress.storage.matching import first_needed
@@ -64,6 +64,7 @@ def prefill(model: Model, ids: torch.Tensor, past: Cache, done: int, piece_token
 
 def gather(model: Model, cache: KVCache) -> KVCache:
     """Every head of a cache, on every rank, from each rank's part. Without tensor parallelism, the cache itself."""
+    require_cache(cache)
     whole = all(layer.heads == layer.total_heads for layer in cache.layout.layers.values())
     return cache if whole else placement_of(model).ranks.whole(cache)
 

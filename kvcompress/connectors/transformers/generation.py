@@ -23,7 +23,7 @@ from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.connectors.transformers.request import Request, obstacles
 from kvcompress.connectors.transformers.stored import ModelStore, with_dtype
 from kvcompress.core.cache import KVCache, TokenIds
-from kvcompress.core.errors import InputError, UnsupportedError
+from kvcompress.core.errors import InputError, UnsupportedError, UsageError
 from kvcompress.core.layout import Layout, is_narrower
 from kvcompress.core.progress import log
 from kvcompress.core.tensors import rounded_to
@@ -62,6 +62,8 @@ def generate(
     prompts, or one for each. The store gets each prompt and its reply, under the tenant's `salt`. With `cache_dtype`,
     a prompt's cache is rounded to it before decoding, so that a miss gives what a later hit will.
     """
+    if not isinstance(store, Store | None):
+        raise UsageError(f"store must be an open Store, as from Store(URL), not a {type(store).__name__}")
     return generate_counting(model, input_ids, cache, store, salt, cache_dtype, options).output
 
 
@@ -83,7 +85,7 @@ def generate_counting(
         return Generation(model.generate(**ids, **options), [])
 
     request, placement = Request(model, input_ids, options), placement_of(model)
-    given = [cache] * len(request.prompts) if cache is None or isinstance(cache, KVCache) else list(cache)
+    given: list[Any] = list(cache) if isinstance(cache, list | tuple) else [cache] * len(request.prompts)
     if len(given) != len(request.prompts):
         raise InputError(f"there are {len(given)} caches for {len(request.prompts)} prompts")
     for prompt in request.prompts:

@@ -16,9 +16,9 @@ from kvcompress.connectors.transformers.adapters import Weights, split_adapters
 from kvcompress.connectors.transformers.checkpoint import expert_openings, is_loaded_from
 from kvcompress.connectors.transformers.forward import Model, text_config, unwrapped
 from kvcompress.connectors.transformers.ranks import Ranks, ranks_of
-from kvcompress.core.errors import FormatError, UnsupportedError, UsageError
+from kvcompress.core.errors import FormatError, UnsupportedError
 from kvcompress.core.identity import Sample, checkpoint_samples, model_digest, sample_of, sample_places
-from kvcompress.core.layout import ModelId
+from kvcompress.core.layout import ModelId, checked_identity
 from kvcompress.core.tensors import bytes_of
 
 _given: weakref.WeakKeyDictionary[Model, str] = weakref.WeakKeyDictionary()
@@ -29,9 +29,7 @@ _hashes: dict[int, tuple[int, int]] = {}
 
 def set_identity(model: Model, identity: str) -> None:
     """Replaces the computed identity. From then on, it is for the caller to change it when the weights change."""
-    if not identity.strip():
-        raise UsageError("a model identity cannot be empty")
-    _given[model] = identity
+    _given[model] = checked_identity(identity)
 
 
 def identify(model: Model) -> ModelId:

@@ -10,7 +10,7 @@ from kvcompress.connectors.transformers.forward import Model, check_prompt, forg
 from kvcompress.connectors.transformers.identity import identify
 from kvcompress.connectors.transformers.layers import read_layer
 from kvcompress.connectors.transformers.placement import placement_of
-from kvcompress.core.cache import KVCache, TokenIds, as_token_ids
+from kvcompress.core.cache import KVCache, TokenIds, as_token_ids, require_cache
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.layout import span
 from kvcompress.core.shards import whole_layout
@@ -32,6 +32,7 @@ def inject(model: Model, cache: KVCache, prompt_ids: TokenIds, *, into: Cache | 
 
 
 def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor) -> KVCache:
+    require_cache(cache)
     if not len(ids):
         raise InputError("the prompt is empty")
     check_prompt(model, ids)

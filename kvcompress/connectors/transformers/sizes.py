@@ -15,6 +15,7 @@ def values_per_token(config: Any) -> int:
         if getattr(text, "kv_lora_rank", None):
             return int(layers * (text.kv_lora_rank + text.qk_rope_head_dim))
         heads = 1 if getattr(text, "multi_query", False) else text.num_attention_heads
+        heads = text.num_kv_heads if getattr(text, "new_decoder_architecture", False) else heads  # larger Falcons
         width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         return int(2 * layers * (getattr(text, "num_key_value_heads", None) or heads) * width)
     except (AttributeError, TypeError) as error:

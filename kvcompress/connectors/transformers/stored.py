@@ -9,8 +9,9 @@ from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.core.cache import KVCache
 from kvcompress.core.dtypes import dtype_name
 from kvcompress.core.layout import Layout
+from kvcompress.storage.defaults import DEVICE_MEMORY
 from kvcompress.storage.keys import Namespace
-from kvcompress.storage.store import DEVICE_MEMORY, Store, slices
+from kvcompress.storage.store import Store, slices
 
 # What each rank holds of the whole cache at once, while saving.
 _GATHER_BYTES = 2**28

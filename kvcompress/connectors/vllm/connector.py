@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from kvcompress.connectors.vllm.messages import Greeting, Orders, Report
 from kvcompress.connectors.vllm.metrics import Metrics, Sampler, Stats
 from kvcompress.connectors.vllm.scheduler import Scheduler
-from kvcompress.connectors.vllm.settings import Settings, log, require_supported
+from kvcompress.connectors.vllm.settings import Settings, log, log_as_vllm_does, require_supported
 from kvcompress.connectors.vllm.worker import Worker
 
 
@@ -27,7 +27,10 @@ class KVCompressConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = Settings.of(self._kv_transfer_config.kv_connector_extra_config)
         require_supported(vllm_config, kv_cache_config)
         self._sampler: Sampler | None = None
-        if role == KVConnectorRole.SCHEDULER and self._kv_transfer_config.kv_load_failure_policy != "recompute":
+        log_as_vllm_does()
+        recomputes = self._kv_transfer_config.kv_load_failure_policy == "recompute"
+        is_our_command = str(vllm_config.parallel_config.worker_extension_cls).startswith(f"{__package__}.")
+        if role == KVConnectorRole.SCHEDULER and not (recomputes or is_our_command):
             log.warning(
                 "vLLM will fail a request whose load fails, as when an entry is evicted just after its lookup. "
                 'To compute it instead, add "kv_load_failure_policy": "recompute" to the KV transfer config.'

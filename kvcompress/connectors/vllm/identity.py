@@ -12,7 +12,7 @@ from kvcompress.connectors.transformers.forward import has_dynamic_rope
 from kvcompress.connectors.vllm.settings import Settings, log
 from kvcompress.core.errors import UnsupportedError
 from kvcompress.core.identity import checkpoint_samples, model_digest
-from kvcompress.core.layout import ModelId
+from kvcompress.core.layout import ModelId, checked_identity
 
 # Model types whose caches were compared between the two engines. Another may order or scale its channels
 # differently in each, which no shape would show.
@@ -47,7 +47,7 @@ def identify(model_config: Any, load_config: Any, settings: Settings) -> Identit
         differences["config"] = text.to_dict() | {"_name_or_path": None, "transformers_version": None}
     if model_config.quantization:
         differences["quantization"] = model_config.quantization
-    digest = settings.model_id or _checkpoint_digest(model_config, load_config)
+    digest = checked_identity(settings.model_id) if settings.model_id else _checkpoint_digest(model_config, load_config)
     variant = json.dumps(differences, sort_keys=True, default=str) if differences else None
     return Identity(ModelId(model_config.model, digest), variant)
 

@@ -140,7 +140,7 @@ def _probe(backend: str, attention: Any, memory: torch.Tensor) -> None:
         log.info("The layout of %s could not be checked against its kernel (%s).", backend, error)
         return
     _, moves = Blocks([0]).moves(range(size), layer.pages)
-    layer.read(moves, found := [torch.empty_like(values) for values in written])
+    layer.copy_out(moves, found := [torch.empty_like(values) for values in written])
     for ours, values in zip(found, written, strict=True):
         if not (ours - values).norm() <= 0.2 * values.norm():  # fp8 rounds by less
             raise UnsupportedError(f"the attention backend {backend} does not write the {layout} layout in this vLLM")

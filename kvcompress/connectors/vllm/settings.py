@@ -10,9 +10,17 @@ import msgspec
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.core.errors import UnsupportedError, UsageError
 from kvcompress.core.files import PathLike
+from kvcompress.storage.defaults import DEVICE_MEMORY, QUEUE_SIZE, TIMEOUT
 
 # Under vLLM's logger, so that it has vLLM's level and format.
 log = logging.getLogger("vllm.kvcompress")
+
+
+def log_as_vllm_does() -> None:
+    """For the store's messages, unless the user has sent those elsewhere."""
+    if not (ours := logging.getLogger("kvcompress")).hasHandlers():
+        ours.handlers = list(logging.getLogger("vllm").handlers)
+        ours.setLevel(log.getEffectiveLevel())
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -26,9 +34,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     exchange: bool | None = None
     require_salt: bool = False
     wait_to_save: bool = False
-    timeout: float | str = 1.0
-    queue_size: int | str = "1GB"
-    device_memory: int | str = "1GB"
+    timeout: float | str = TIMEOUT
+    queue_size: int | str = QUEUE_SIZE
+    device_memory: int | str = DEVICE_MEMORY
 
     @classmethod
     def of(cls, extra_config: Mapping[str, Any]) -> "Settings":

@@ -57,7 +57,9 @@ class Worker:
         self._loads: dict[Future[Loaded], Transfer] = {}
         self._lossy: set[str] = set()
         self._idle = False
-        log.info("Caching %s in %s, decoded on %s.", model, ", ".join(t.name for t in opened), self.paged.decodes_on)
+        tiers = ", ".join(f"{found.name} with {found.codec or settings.codec}" for found in opened)
+        profile = f" with profile {self.paged.profile.id}" if self.paged.profile else ""
+        log.info("Caching %s in %s; decoded on %s%s.", model, tiers, self.paged.decodes_on, profile)
 
     def greeting(self) -> Greeting:
         return Greeting(self.paged.namespace, self.paged.outline, self.paged.whole_windows)

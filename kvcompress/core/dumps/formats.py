@@ -1,13 +1,29 @@
 """Tells the formats of dumps apart by their first bytes, whatever the files' names."""
 
+from pathlib import Path
+
 from kvcompress.core.dumps.archives import open_archive
 from kvcompress.core.dumps.files import DumpFile, SafetensorsFile
+from kvcompress.core.errors import InputError
 from kvcompress.core.files import PathLike, require_file
+from kvcompress.core.progress import log
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".npz", ".npy")
+CONTAINER_TAG = b"\x89KVC"
 
 _MAGIC = {b"PK\3\4": "zip", b"PK\5\6": "zip", b"\x93NUMPY": "npy"}
 _MAGIC |= {bytes([0x80, protocol]): "pickle" for protocol in range(2, 6)}
+
+
+def warn_if_misnamed(output: PathLike, suffix: str) -> None:
+    """We know files by their contents, but other programs and people do not."""
+    if (given := Path(output).suffix.replace(".pth", ".pt")) != suffix and given in (".kvc", *SUFFIXES):
+        log.warning("%s is written as a %s file, whatever its name says.", output, suffix)
+
+
+def is_container(path: PathLike) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(len(CONTAINER_TAG)) == CONTAINER_TAG
 
 
 def foreign_format(path: PathLike) -> str | None:
@@ -20,6 +36,10 @@ def foreign_format(path: PathLike) -> str | None:
 
 
 def open_dump_file(path: PathLike) -> DumpFile:
+    if is_container(path):
+        raise InputError(
+            f"{path} is compressed already; `kvcompress decompress` turns it into a dump, and `load` reads it"
+        )
     if (kind := foreign_format(path)) is None:
         return SafetensorsFile(path)
     if kind == "zip":

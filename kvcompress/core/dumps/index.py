@@ -10,7 +10,7 @@ from kvcompress.core.dumps.formats import open_dump_file
 from kvcompress.core.dumps.hints import AXES, Axes, DumpHints
 from kvcompress.core.dumps.layout import METADATA_KEY, is_our_name, layout_of, read_metadata
 from kvcompress.core.dumps.names import ID_NAMES, MASK_NAME, ROLES, slot_of
-from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.core.errors import InputError, prefixed
 from kvcompress.core.files import PathLike
 
 # A tensor with no tokens takes no bytes, however many layers and rows it declares.
@@ -40,15 +40,13 @@ class DumpIndex:
             ids = tuple(hints.token_ids.shape)
         self.rows = 1
         self.axes: Axes = AXES[3:]
-        try:
+        with prefixed(f"{path}: "):
             first = tensors.get("layers.0.key")
             if metadata or (first and len(first.shape) == 3 and hints.axes in (None, self.axes)):
                 self.views = {name: View(name, tuple(range(len(found.shape)))) for name, found in tensors.items()}
             else:
                 tensors = self._translate(tensors, ids, hints, ranks)
             self.layout = layout_of(tensors, None if ids is None else (ids or [1])[-1], metadata, notes)
-        except (InputError, MismatchError) as error:
-            raise type(error)(f"{path}: {error}") from None
 
     def _translate(
         self, tensors: Mapping[str, Described], ids: Shape | None, hints: DumpHints, ranks: int

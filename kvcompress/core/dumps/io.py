@@ -11,8 +11,9 @@ from typing import Any, BinaryIO
 
 import torch
 
-from kvcompress.core.cache import KVCache, TokenIds
+from kvcompress.core.cache import KVCache, TokenIds, require_cache
 from kvcompress.core.dtypes import FLOAT_TYPES
+from kvcompress.core.dumps.formats import warn_if_misnamed
 from kvcompress.core.dumps.hints import DumpHints, ModelShape, parse_axes
 from kvcompress.core.dumps.layout import TOKEN_IDS, ShardPlace, metadata_of, tensor_name
 from kvcompress.core.dumps.sets import dump_paths, find_caches, only_cache
@@ -40,6 +41,8 @@ def load_dump(
     inputs = [Path(path)] if isinstance(path, str | os.PathLike) else [Path(one) for one in path]
     if not inputs:
         raise UsageError("there are no dumps to load")
+    if isinstance(config, str | os.PathLike):
+        raise UsageError(f"config is the model's config itself, as from AutoConfig.from_pretrained({str(config)!r})")
     hints = DumpHints(
         None if layout is None else parse_axes(layout),
         None if config is None else partial(ModelShape.of, config),
@@ -53,6 +56,8 @@ def load_dump(
 
 
 def save_dump(cache: KVCache, path: PathLike) -> None:
+    require_cache(cache)
+    warn_if_misnamed(path, ".safetensors")
     with whole_output(path) as staged, staged.open("wb") as file:
         DumpWriter(file, cache.layout, cache.token_ids).write(cache)
 

@@ -9,7 +9,7 @@ import msgspec
 
 from kvcompress.core.dtypes import FLOAT_TYPES
 from kvcompress.core.dumps.files import Described
-from kvcompress.core.errors import InputError
+from kvcompress.core.errors import InputError, prefixed
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import (
     Count,
@@ -90,10 +90,8 @@ def layout_of(named: Mapping[str, Described], ids: int | None, given: Metadata |
         _check_whole(tensors)
     layers = {}
     for index in indices:
-        try:
+        with prefixed(f"layer {index}: "):
             layers[index] = _layer_of(tensors[index], states[index], metadata.layers.get(index, _LayerMetadata()))
-        except InputError as error:
-            raise InputError(f"layer {index}: {error}") from None
     end = metadata.start + count_tokens(layers, ids, metadata.start, metadata.end)
     num_layers = max(indices, default=-1) + 1 if metadata.num_layers is None else metadata.num_layers
     return Layout(metadata.start, end, num_layers, layers, metadata.model, metadata.lossy, notes)

@@ -27,6 +27,10 @@ def slot_of(name: str) -> Slot:
     """`past_key_values.3.key`, `k_3`, `key_cache.3` and, from a tuple of pairs, `3.0` all name layer 3's key."""
     if name == "arr_0":  # NumPy's name for an array that was given none
         return Slot(None, None)
+    if re.fullmatch("arr_[0-9]+", name):
+        raise InputError(
+            "its arrays have no names, so their order is unknown; save as in np.savez(path, k_0=key, v_0=value)"
+        )
     words = re.findall(r"[0-9]{1,9}|[^\W\d_]+|[^\s._/:\[\]-]", re.sub(r"keys?_?values?", "kv", name.lower()))
     numbers = [int(word) for word in words if word.isascii() and word.isdigit()]
     roles = [_ROLE_WORDS[word] for word in words if word in _ROLE_WORDS]

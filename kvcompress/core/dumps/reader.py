@@ -10,7 +10,7 @@ from kvcompress.core.dumps.hints import DumpHints
 from kvcompress.core.dumps.index import DumpIndex
 from kvcompress.core.dumps.layout import tensor_name
 from kvcompress.core.dumps.names import MASK_NAME
-from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.core.errors import InputError, MismatchError, prefixed
 from kvcompress.core.layout import Layout, ModelId
 from kvcompress.core.token_ids import ids_of_row, supplied_ids
 
@@ -20,7 +20,7 @@ class Dump:
 
     def __init__(self, index: DumpIndex, hints: DumpHints, row: int = 0) -> None:
         self.index, self.row, self.path, self.place = index, row, index.path, index.place
-        try:
+        with prefixed(f"{self.path}: "):
             if not 0 <= row < index.rows:
                 raise InputError(f"there is no row {row} in a batch of {index.rows}")
             self.layout = with_identity(index.layout, hints.identity)
@@ -31,8 +31,6 @@ class Dump:
                     f"its {MASK_NAME} says that row {row} is padded, so its positions are unknown; "
                     "take the row with kvcompress.from_transformers"
                 )
-        except (InputError, MismatchError) as error:
-            raise type(error)(f"{self.path}: {error}") from None
 
     def read(self, part: Layout) -> KVCache:
         with self.index.file.opened() as get:

@@ -59,6 +59,10 @@ class TorchFile(DumpFile):
             self._values[name] = torch.as_tensor(item).detach()
         elif isinstance(item, str | int | torch.dtype):
             self.notes[name] = str(item)
+        elif isinstance(item, float):
+            raise InputError(
+                f"{self._path}: {name!r} is a float, and may scale the values; if it does not, save it as a string"
+            )
         elif not isinstance(item, dict | list | tuple | None):
             raise InputError(f"{self._path}: {name!r} is a {type(item).__name__}, for which a cache has no place")
 

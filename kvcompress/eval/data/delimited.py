@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kvcompress.core.errors import InputError
+from kvcompress.core.errors import InputError, prefixed
 from kvcompress.eval.data.columns import REQUIRED, Columns
 
 _SEPARATORS = ",\t;|"
@@ -50,10 +50,8 @@ def _find_header(text: str, columns: Columns) -> _Header:
             names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
             headers.append(_Header(columns.recognises(names), number, separator, names))
     best = max(headers, key=lambda found: (found.recognised, sum(map(bool, found.names)) >= len(REQUIRED), -found.line))
-    try:
+    with prefixed(f"line {best.line}, taken for the header: "):
         columns.among(best.names)
-    except InputError as error:
-        raise InputError(f"line {best.line}, taken for the header: {error}") from None
     return best
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from kvcompress.core.errors import InputError
+from kvcompress.core.errors import InputError, prefixed
 from kvcompress.core.files import PathLike
 from kvcompress.eval.data.columns import Columns, plain_name
 from kvcompress.eval.data.records import Record, read_records
@@ -38,12 +38,10 @@ def read_questions(
     chosen, by_context = Columns(columns), dict[str, list[Question]]()
     parts_by_names: dict[tuple[str, ...], dict[str, str]] = {}
     for number, record in enumerate(islice(read_records(path, chosen), limit), 1):
-        try:
+        with prefixed(f"{path}, {record.place}: "):
             if (names := tuple(record.fields)) not in parts_by_names:
                 parts_by_names[names] = chosen.among(names)
             context, question = _question_in(record, parts_by_names[names], number)
-        except InputError as error:
-            raise InputError(f"{path}, {record.place}: {error}") from None
         by_context.setdefault(context, []).append(question)
     if not by_context:
         raise InputError(f"{path} has no questions")

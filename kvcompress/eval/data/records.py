@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvcompress.core.errors import InputError
+from kvcompress.core.errors import InputError, prefixed
 from kvcompress.core.files import PathLike, decode_text
 from kvcompress.eval.data.columns import Columns, plain_name
 from kvcompress.eval.data.delimited import read_rows
@@ -34,13 +34,11 @@ def read_records(path: PathLike, columns: Columns) -> Iterator[Record]:
         raise InputError(f"{path} is a spreadsheet or an archive; save its questions as CSV")
     text = _text_of(data, path)
     suffix = Path(Path(path).name.lower().removesuffix(".gz")).suffix
-    try:
+    with prefixed(f"{path}, "):
         if suffix in (".json", ".jsonl") or (text.lstrip().startswith(("{", "[")) and suffix not in (".csv", ".tsv")):
             yield from _json(text)
         elif text.strip():
             yield from (Record(f"line {line}", fields, True) for line, fields in read_rows(text, columns))
-    except InputError as error:
-        raise InputError(f"{path}, {error}") from None
 
 
 def _contents(path: PathLike) -> bytes:

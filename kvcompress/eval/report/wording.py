@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvcompress.core.display import readable_size
+from kvcompress.core.display import counted, readable_size
 from kvcompress.eval.bootstrap import FEWEST_CONTEXTS, LEVEL
 from kvcompress.eval.data import Question
 from kvcompress.eval.results import CodecSummary, Difference, Evaluation
@@ -56,9 +56,9 @@ def ratio_of(row: CodecSummary) -> str:
 def notes(result: Evaluation) -> Iterator[str]:
     """What the figures must be quoted with, and what they cannot tell."""
     settings, counts = result.settings, result.counts
-    asked = f"{counts['questions']} questions on " if result.metrics else ""
+    asked = f"{counted(counts['questions'], 'question')} on " if result.metrics else ""
     yield (
-        f"{settings['model']}, {settings['task']}: {asked}{counts['contexts']} contexts of "
+        f"{settings['model']}, {settings['task']}: {asked}{counted(counts['contexts'], 'context')} of "
         f"{counts['context_tokens'] / counts['contexts']:.0f} tokens on average."
     )
     if counts["cut_contexts"] or counts["skipped_contexts"]:

@@ -113,6 +113,8 @@ def calibrate(
         calibration = Calibration(quick, source, len(chosen) - held, tokens, statistics.weighted, kvtc)
         profile = fit_profile(statistics, calibration, held_back, partial(_from_owner, ranks), model.device)
     profile = _same_on_every_rank(model, profile) or profile
+    if profile.info.is_starved and not (quick or kvtc):
+        log.warning("%d tokens are far too few, so caches will be much larger. A fuller profile is preferred.", tokens)
     log.info("Kept profile %s as %s", profile.id, keep_profile(profile))
     return profile
 
