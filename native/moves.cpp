@@ -91,7 +91,13 @@ void copy_plane(Plane<From> from, Plane<To> to, ptrdiff_t rows, ptrdiff_t column
 template <class Word>
 void stream_rows(Plane<Word> from, Plane<Word> to, ptrdiff_t rows, ptrdiff_t columns) {
   if (from.row == columns && to.row == columns) return stream_bytes(to.data, from.data, rows * columns * sizeof(Word));
-  for (ptrdiff_t row = 0; row < rows; ++row) stream_bytes(to.data + row * to.row, from.data + row * from.row, columns * sizeof(Word));
+  // The processor does not foresee rows with gaps between them. A key's gap is often the value that is copied next.
+  constexpr ptrdiff_t kRowsAhead = 12;
+  for (ptrdiff_t row = 0; row < rows; ++row) {
+    for (ptrdiff_t at = 0; at < std::min(from.row, 2 * columns); at += kLineBytes / sizeof(Word))
+      __builtin_prefetch(from.data + (row + kRowsAhead) * from.row + at);
+    stream_bytes(to.data + row * to.row, from.data + row * from.row, columns * sizeof(Word));
+  }
 }
 
 // Any cast or transposition goes through a tile that stays in the cache.
