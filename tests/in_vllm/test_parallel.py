@@ -3,12 +3,11 @@
 import pytest
 from support import engines, models
 from support.caches import rms_error
-from support.engines import ON_RANKS, greedy
+from support.engines import FINE, ON_RANKS, greedy
 
 import kvcompress as kvc
 
 IDS, OTHER = models.random_ids(600), models.random_ids(600, 1)
-FINE = "transform:step=0.0002"
 
 
 def test_two_by_two_ranks_and_one_load_each_others_caches(wide_folder, wide, wide_profile, tmp_path):

@@ -6,14 +6,13 @@ import shutil
 import pytest
 import torch
 from support import engines, models
-from support.engines import greedy
+from support.engines import FINE, greedy
 from support.stores import contents
 
 import kvcompress as kvc
 from kvcompress.storage.keys import key_facts
 
 IDS = models.random_ids(600)
-FINE = "transform:step=0.00002"  # too fine to tip a near tie between tokens
 
 
 def representations(url):

@@ -29,6 +29,11 @@ ARGUMENTS = {"enforce_eager": True, "max_model_len": 1024, "block_size": BLOCK, 
 ON_RANKS = {"distributed_executor_backend": "mp", "worker_cls": "support.vllm_worker.Worker"}
 # vLLM's CPU kernels take no narrower heads.
 WIDE = {"hidden_size": 128, "head_dim": 32}
+FINE = "transform:step=0.00002"  # too fine to tip a near tie between tokens
+
+
+class Calls(WorkerCalls):
+    """Under another name, so that the connector takes the engine for a user's, and not for one of our commands."""
 
 
 class Engine:
@@ -102,7 +107,7 @@ def engine(model, stores, arguments=(), transfer=(), **options):
         llm = LLM(
             str(model),
             kv_transfer_config=transfer_config(stores, **options) | dict(transfer),
-            worker_extension_cls=f"{WorkerCalls.__module__}.WorkerCalls",
+            worker_extension_cls=f"{__name__}.{Calls.__name__}",
             **{"dtype": "float32"} | ARGUMENTS | dict(arguments),
         )
         yield Engine(llm)
