@@ -10,6 +10,7 @@ from support.command import run, succeed
 from support.families import family
 from support.models import TEXT, TokenCounter, random_ids
 from support.ranks import torchrun
+from torch.torch_version import TorchVersion
 
 import kvcompress as kvc
 
@@ -92,6 +93,14 @@ def test_a_size_that_does_not_divide_the_heads_is_named(monkeypatch):
     result = run("extract", "--model", "llama", "--prompt-file", "prompt.txt", "-o", "out")
     assert result.status == 2 and "4 KV heads in Transformers; use one of 1, 2, 4" in result.err
     assert not Path("out").exists()
+
+
+def test_a_torch_too_old_for_ranks_is_named(monkeypatch):
+    for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "2")):
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1"))
+    result = run("extract", "--model", "llama", "--prompt-file", "prompt.txt", "-o", "out")
+    assert result.status == 1 and "needs torch 2.10 or later, not 2.9.1" in result.err
 
 
 @pytest.mark.parametrize("split", [("--tp", 2), ("--tp", 12), ("--pp", 3), ("--tp", 2, "--pp", 2)])

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.models import TokenCounter, divergence_on
+from support.models import SMOL, TokenCounter, divergence_on
 
 import kvcompress as kvc
+from kvcompress.connectors.transformers.loading import choose_dtypes
+from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.connectors.transformers.rope_probe import probe_ropes
 from kvcompress.eval.sample import SAMPLE
 
@@ -51,3 +53,10 @@ def test_the_readmes_example_runs(capsys):
     assert example.read_text().partition('"""\n\n')[2] in (root / "README.md").read_text()
     runpy.run_path(str(example))
     assert "It was built in " in capsys.readouterr().out
+
+
+def test_an_older_torch_finds_whether_bfloat16_is_fast(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    for is_fast, computes_in in ((True, torch.bfloat16), (False, torch.float32)):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda answer=is_fast: answer)
+        assert choose_dtypes(ModelOptions(SMOL, device="cpu")) == (computes_in, torch.bfloat16)

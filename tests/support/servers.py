@@ -57,7 +57,11 @@ class Server:
     def start(self):
         command = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--unixsocket", "s", *self._options]
         self.process = subprocess.Popen(list(map(str, command)), cwd=self._folder, stdout=subprocess.DEVNULL)
-        wait_until(self._answers)
+        try:
+            wait_until(self._answers)
+        except BaseException:
+            self.stop()
+            raise
 
     def _answers(self):
         assert self.process.poll() is None, "redis-server did not start"

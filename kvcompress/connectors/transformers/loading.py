@@ -70,6 +70,8 @@ def _tensor_parallel(options: ModelOptions, config: Any, size: int, device: torc
             "under torchrun each rank takes its own device, so --device-map and --device cannot choose another; "
             "set CUDA_VISIBLE_DEVICES instead"
         )
+    if torch.__version__ < "2.10":  # compares as a version, not as text
+        raise UnsupportedError(f"tensor parallelism in Transformers needs torch 2.10 or later, not {torch.__version__}")
     text = config.get_text_config(decoder=True)
     if not getattr(text, "base_model_tp_plan", None):
         raise UnsupportedError(f"Transformers has no tensor-parallel plan for {options.model}; use --device-map")
@@ -111,6 +113,8 @@ def _is_fast(dtype: torch.dtype, device: torch.device) -> bool:
     """Without instructions for them, a CPU multiplies 16-bit floats several times slower than 32-bit ones."""
     if device.type != "cpu" or dtype == torch.float32:
         return True
+    if not hasattr(torch.cpu, "get_capabilities"):  # older torch
+        return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
     features = torch.cpu.get_capabilities()
     wanted = ("avx512_bf16", "amx_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
     return any(features.get(name) for name in wanted)
