@@ -46,8 +46,11 @@ void cast_rows(Plane<From> from, Plane<To> to, ptrdiff_t rows, ptrdiff_t columns
   // A library call for each short row would cost more than the copy.
   constexpr ptrdiff_t kPiece = 64 / sizeof(To);
   if (columns % kPiece == 0) {
-    for (ptrdiff_t row = 0; row < rows; ++row)
+    for (ptrdiff_t row = 0; row < rows; ++row) {
+      fetch_later_row(from.data + row * from.row, from.row, columns);
+      fetch_later_row(to.data + row * to.row, to.row, columns);
       for (ptrdiff_t at = 0; at < columns; at += kPiece) cast_row(from.data + row * from.row + at, kPiece, to.data + row * to.row + at);
+    }
     return;
   }
   for (ptrdiff_t row = 0; row < rows; ++row) cast_row(from.data + row * from.row, columns, to.data + row * to.row);
@@ -91,11 +94,9 @@ void copy_plane(Plane<From> from, Plane<To> to, ptrdiff_t rows, ptrdiff_t column
 template <class Word>
 void stream_rows(Plane<Word> from, Plane<Word> to, ptrdiff_t rows, ptrdiff_t columns) {
   if (from.row == columns && to.row == columns) return stream_bytes(to.data, from.data, rows * columns * sizeof(Word));
-  // The processor does not foresee rows with gaps between them. A key's gap is often the value that is copied next.
-  constexpr ptrdiff_t kRowsAhead = 12;
   for (ptrdiff_t row = 0; row < rows; ++row) {
-    for (ptrdiff_t at = 0; at < std::min(from.row, 2 * columns); at += kLineBytes / sizeof(Word))
-      __builtin_prefetch(from.data + (row + kRowsAhead) * from.row + at);
+    // A key's gap is often the value that is copied next.
+    fetch_later_row(from.data + row * from.row, from.row, std::min(from.row, 2 * columns));
     stream_bytes(to.data + row * to.row, from.data + row * from.row, columns * sizeof(Word));
   }
 }
@@ -138,6 +139,8 @@ void rotate_plane(Plane<From> from, Plane<To> to, size_t tokens, size_t width, c
     const From* source = from.data + ptrdiff_t(token) * from.row;
     To* target = to.data + ptrdiff_t(token) * to.row;
     const float *cos = rotation.cos + token * pairs, *sin = rotation.sin + token * pairs;
+    fetch_later_row(source, from.row, width);
+    fetch_later_row(target, to.row, width);
     cast_row(source, offset, target);
     if (rotation.interleaved) turn_pairs<2>(source + offset, cos, sin, sign, pairs, 1, target + offset);
     else turn_pairs<1>(source + offset, cos, sin, sign, pairs, pairs, target + offset);

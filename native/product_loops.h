@@ -21,14 +21,21 @@ KVC_TARGET void dense(const Pair* rows, size_t pairs, const Pair* tile, int32_t*
   }
 }
 
-KVC_TARGET void sparse(const Term* terms, size_t count, const Pair* tile, int32_t* sums) {
+KVC_TARGET void sparse(const Term* terms, std::span<const uint32_t> ends, const Pair* tile, const Pair* next, int32_t* sums) {
   constexpr size_t kVectors = kSparseTile / kSumsEach;
-  Vector totals[kVectors] = {};
-  for (const Term* term = terms; term < terms + count; ++term) {
-    const Vector factor = repeat(term->pair), *weights = reinterpret_cast<const Vector*>(tile + term->number * kSparseTile);
+  const Term* term = terms;
+  Vector* row = reinterpret_cast<Vector*>(sums);
+  for (const uint32_t end : ends) {
+    for (size_t line = 0; line < 2; ++line, next += 16) __builtin_prefetch(next, 0, 2);
+    Vector totals[kVectors];
 #pragma GCC unroll 8
-    for (size_t i = 0; i < kVectors; ++i) multiply_add(totals[i], factor, weights[i]);
+    for (size_t i = 0; i < kVectors; ++i) totals[i] = row[i];
+    for (; term < terms + end; ++term) {
+      const Vector factor = repeat(term->pair), *weights = reinterpret_cast<const Vector*>(tile + term->number * kSparseTile);
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kVectors; ++i) multiply_add(totals[i], factor, weights[i]);
+    }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kVectors; ++i) *row++ = totals[i];
   }
-#pragma GCC unroll 8
-  for (size_t i = 0; i < kVectors; ++i) std::memcpy(sums + i * kSumsEach, &totals[i], sizeof(Vector));
 }

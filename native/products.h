@@ -27,7 +27,8 @@ constexpr size_t kDenseRows = 12;
 struct ProductLoops {
   // `rows` is [kDenseRows, pairs], and `sums` [kDenseRows, kDenseTile].
   void (*dense)(const Pair* rows, size_t pairs, const Pair* tile, int32_t* sums);
-  void (*sparse)(const Term* terms, size_t count, const Pair* tile, int32_t* sums);
+  // Adds to aligned [rows, kSparseTile] sums. Row r's terms end at `ends[r]`. It fetches `next` for the next call.
+  void (*sparse)(const Term* terms, std::span<const uint32_t> ends, const Pair* tile, const Pair* next, int32_t* sums);
 };
 
 extern const ProductLoops kAvx2Products, kAvx512Products;

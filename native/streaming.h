@@ -11,6 +11,13 @@ namespace kvc {
 
 constexpr size_t kLineBytes = 64;
 
+// The processor does not foresee rows with gaps between them. Asking for one past the end does no harm.
+template <class Word>
+void fetch_later_row(const Word* row, ptrdiff_t stride, ptrdiff_t columns) {
+  constexpr ptrdiff_t kRowsAhead = 12;
+  for (ptrdiff_t at = 0; at < columns; at += kLineBytes / sizeof(Word)) __builtin_prefetch(row + kRowsAhead * stride + at);
+}
+
 // Other threads see the bytes only after `finish_streaming`.
 inline void stream_bytes(void* to, const void* from, size_t size) {
   auto* target = static_cast<char*>(to);

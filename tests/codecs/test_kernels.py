@@ -45,6 +45,21 @@ def test_dense_products_are_closer_than_bfloat16(kernel, rows, inputs, outputs, 
 
 
 @pytest.mark.parametrize("kernel", MULTIPLYING)
+@given(
+    tokens=SIZES, inputs=st.sampled_from([1, 192, 193, 1001]), outputs=SIZES, used=st.sampled_from([0, 0.01, 0.3, 1])
+)
+def test_sparse_products_leave_out_no_term(kernel, tokens, inputs, outputs, used):
+    rng, weights, rows = np.random.default_rng(0), noise(outputs, inputs), np.empty((tokens, outputs), np.float32)
+    values = (rng.integers(-3, 4, (inputs, tokens)) * (rng.random((inputs, tokens)) < used)).astype(np.int32)
+    order, links = rng.permutation(tokens), np.zeros((2, tokens, 3), np.int64)
+    frame = values.ravel(), np.array([tokens]), order, np.ones(tokens, np.float32)
+    assert _native.SparseWeights(kernel, weights).synthesise(
+        kernel, *frame, *links, np.zeros(outputs, np.float32), rows
+    )
+    np.testing.assert_allclose(rows[order], (weights @ values).T, atol=0.02)
+
+
+@pytest.mark.parametrize("kernel", MULTIPLYING)
 @pytest.mark.parametrize(("value", "fits"), [(-21845, True), (21845, True), (21846, False), (-(2**31), False)])
 def test_sparse_sums_are_refused_just_before_they_could_overflow(kernel, value, fits):
     weights, rows = _native.SparseWeights(kernel, np.ones((1, 3), np.float32)), np.zeros((1, 1), np.float32)

@@ -102,7 +102,7 @@ bool same_bits(const std::vector<float>& first, const std::vector<float>& second
 }
 
 void try_transform() {
-  const size_t tokens = below(below(8) ? 15 : 80), inputs = 1 + below(30), outputs = 1 + below(140);
+  const size_t tokens = below(below(8) ? 15 : 80), inputs = 1 + below(below(16) ? 30 : 700), outputs = 1 + below(140);
   const auto weights = random_floats(outputs * inputs), values = random_floats(tokens * inputs);
   const auto steps = random_floats(tokens), mean = random_floats(outputs), gram = random_floats(tokens * tokens);
   std::vector<int64_t> sources(tokens * kMaxLinks), eighths(sources.size()), order(tokens);
