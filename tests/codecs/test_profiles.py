@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from msgspec.structs import replace
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -133,3 +134,11 @@ def test_a_large_profile_stays_in_its_file_and_notices_a_change(profile, tmp_pat
     assert (replaced.nbytes, kvc.compress(cache, "transform", profile=replaced)) == (profile.nbytes, data)
     with pytest.raises(kvc.ProfileError, match="overwritten while it was in use"):
         kvc.decompress(data, profile=overwritten)
+
+
+def test_the_curve_leaves_out_a_16_bit_models_own_noise(profile):
+    expected = [point.kl for point in profile.info.curve]
+    noisy = synthetic_profile(dtype=torch.bfloat16, noise=2 * expected[0])
+    assert [point.kl for point in noisy.info.curve] == pytest.approx(expected, rel=0.1)
+    drowned = synthetic_profile(dtype=torch.bfloat16, noise=99 * expected[0])
+    assert drowned.info.curve[0].kl == pytest.approx(25 * expected[0], rel=0.1)

@@ -70,8 +70,8 @@ def odd_cache(tokens=40):
     return KVCache(layers, range(7, 7 + tokens), start=5, num_layers=12, model=MODEL, notes={"by": "a test"})
 
 
-def synthetic_profile(model=MODEL, seed=0, quick=False):
-    """Errors matter equally everywhere, so the step is the size of a value's error."""
+def synthetic_profile(model=MODEL, seed=0, quick=False, dtype=torch.float32, noise=0):
+    """Errors matter equally everywhere, so the step is the size of a value's error. Every KL has `noise` added."""
     shape = correlated_cache(0, torch.float32, model=model).layout
     statistics = Statistics(shape, groups_of_size(shape, 2), {index: {"key": ROPE} for index in range(LAYERS)})
     generator = torch.Generator().manual_seed(seed)
@@ -81,11 +81,11 @@ def synthetic_profile(model=MODEL, seed=0, quick=False):
         for tensor in gradient.parts():
             tensor.normal_(generator=generator)
         statistics.add(cache, [gradient])
-    held = correlated_cache(500, torch.float32, 99, model=model)
+    held = correlated_cache(500, dtype, 99, model=model)
     return fit_profile(
         statistics,
         Calibration(quick, "synthetic", 4, 2000),
-        [HeldBack(held, lambda c: {"all": torch.tensor([rms_error(held, c) ** 2])})],
+        [HeldBack(held, lambda c: {"all": torch.tensor([rms_error(held, c) ** 2 + noise])})],
     )
 
 

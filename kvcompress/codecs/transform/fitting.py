@@ -1,12 +1,12 @@
 """From calibration's statistics to a finished profile: the transform, then its tables, then its curve."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from kvcompress.codecs.frame_header import Frame, PackedLayout
 from kvcompress.codecs.frames import decode_frame, encode_frame, plan_frames
@@ -25,6 +25,8 @@ Tensors = dict[str, torch.Tensor]
 
 # The curve's steps, in octaves from the one that spends about a bit per value.
 _CURVE_OCTAVES = (-0.5, 0.5, 1.5, 2.5, 3.5)
+# So far below the curve, the codec's error is 1/256 of that at its first step.
+_NOISE_OCTAVES = 4
 # Tables are shared by all components, so a few caches fill them.
 _CACHES_FOR_TABLES = 3
 
@@ -61,11 +63,7 @@ def fit_profile(
     counts = sum(_count_symbols(caches[:: -(-len(caches) // _CACHES_FOR_TABLES)], draft, steps, torch.device(device)))
     tensors["tables.frequencies"] = torch.tensor(fit_frequencies(counts)).int()
     draft = Profile.create(info, tensors)
-    curve = [
-        _measure(draft, step, held_back, torch.device(device))
-        for step in track(steps, "Measuring the curve", len(steps))
-    ]
-    return Profile.create(replace(info, curve=curve), tensors)
+    return Profile.create(replace(info, curve=list(_curve(draft, steps, held_back, torch.device(device)))), tensors)
 
 
 def _one_bit_step(profile: Profile) -> int:
@@ -99,7 +97,25 @@ def _count_symbols(
                 yield count_symbols(quantised.values, runs_of(step, quantised.side, block.layout, profile, group))
 
 
-def _measure(profile: Profile, step: int, held_back: Sequence[HeldBack], device: torch.device) -> CurvePoint:
+def _curve(
+    profile: Profile, steps: list[int], held_back: Sequence[HeldBack], device: torch.device
+) -> Iterator[CurvePoint]:
+    """A model that computes in 16 bits rounds differently after any change to its cache. That KL is not the codec's."""
+    noise: NDArray[np.float64] | float = 0.0
+    if any(case.divergences and tensor.element_size() < 4 for case in held_back for tensor in case.cache.parts()):
+        noise, _ = _measure(profile, steps[0] - _NOISE_OCTAVES * INDICES_PER_OCTAVE, held_back, device)
+    for step in track(steps, "Measuring the curve", len(steps)):
+        kls, ratio = _measure(profile, step, held_back, device)
+        # Among so few texts, a mean would be that of one or two tokens of the hardest. Where nearly all is noise,
+        # the difference is too uncertain to go by.
+        kl = float(max(np.median(kls - noise), np.median(kls) / 4, 1e-12)) if len(kls) else None
+        yield CurvePoint(size_of(step), kl, ratio)
+
+
+def _measure(
+    profile: Profile, step: int, held_back: Sequence[HeldBack], device: torch.device
+) -> tuple[NDArray[np.float64], float]:
+    """Each probe's mean KL, and the ratio."""
     codec, caches = TransformCodec(TransformSettings(step=size_of(step)), profile), [case.cache for case in held_back]
     restored = {number: case.cache.copy() for number, case in enumerate(held_back) if case.divergences}
     values = stored = 0
@@ -115,6 +131,4 @@ def _measure(profile: Profile, step: int, held_back: Sequence[HeldBack], device:
         if case.divergences
         for by_token in case.divergences(restored.pop(number)).values()
     ]
-    # Among so few texts, a mean would be that of one or two tokens of the hardest.
-    kl = max(median(means), 1e-12) if means else None
-    return CurvePoint(size_of(step), kl, 2 * values / stored)
+    return np.array(means), 2 * values / stored
