@@ -38,10 +38,15 @@ void transpose(const Word* from, ptrdiff_t from_stride, ptrdiff_t rows, ptrdiff_
                ptrdiff_t to_stride) {
   constexpr ptrdiff_t kSide = 16 / sizeof(Word);
   const ptrdiff_t tiled_rows = rows / kSide * kSide, tiled_columns = columns / kSide * kSide;
-  for (ptrdiff_t column = 0; column < tiled_columns; column += kSide)
-    for (ptrdiff_t row = 0; row < tiled_rows; row += kSide)
+  // What follows in memory is most often copied next, so it is fetched during this work.
+  const Word* next = from + rows * from_stride;
+  for (ptrdiff_t column = 0; column < tiled_columns; column += kSide) {
+    for (ptrdiff_t row = 0; row < tiled_rows; row += kSide) {
+      for (ptrdiff_t line = 0; from_stride == columns && line < kSide / 4; ++line, next += 4 * kSide) __builtin_prefetch(next);
       transpose_tile(from + row * from_stride + column, from_stride, to + column * to_stride + row, to_stride,
                      std::make_index_sequence<kSide>());
+    }
+  }
   for (ptrdiff_t row = 0; row < rows; ++row)
     for (ptrdiff_t column = row < tiled_rows ? tiled_columns : 0; column < columns; ++column)
       to[column * to_stride + row] = from[row * from_stride + column];
