@@ -10,9 +10,13 @@ const std::vector<const Kernel*>& available_kernels() {
     std::vector<const Kernel*> found;
 #ifdef KVC_HAS_X86_KERNELS
     static const Kernel avx512{"avx512", &kAvx2Rans, &kAvx512Products, true};
+    static const Kernel avx512bw{"avx512bw", &kAvx2Rans, &kAvx512BwProducts, true};
     static const Kernel avx2{"avx2", &kAvx2Rans, &kAvx2Products, true};
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt")) {
-      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni")) found.push_back(&avx512);
+      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+        if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512);
+        found.push_back(&avx512bw);
+      }
       found.push_back(&avx2);
     }
 #endif

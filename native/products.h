@@ -31,7 +31,7 @@ struct ProductLoops {
   void (*sparse)(const Term* terms, std::span<const uint32_t> ends, const Pair* tile, const Pair* next, int32_t* sums);
 };
 
-extern const ProductLoops kAvx2Products, kAvx512Products;
+extern const ProductLoops kAvx2Products, kAvx512BwProducts, kAvx512Products;
 
 // [outputs, inputs] weights, each output with a scale of its own, in the order in which a kernel reads them.
 class Weights {

@@ -26,13 +26,27 @@ KVC_TARGET inline void multiply_add(Vector& total, Vector first, Vector second) 
 
 }  // namespace avx2
 
-namespace avx512 {
+namespace avx512bw {
 
-#define KVC_TARGET __attribute__((target("avx512f,avx512vnni")))
+#define KVC_TARGET __attribute__((target("avx512f,avx512bw")))
 typedef uint32_t Vector __attribute__((vector_size(64), may_alias));
 constexpr size_t kRowsAtOnce = 12;
 
 KVC_TARGET inline Vector repeat(const Pair& pair) { return Vector(_mm512_set1_epi32(load<int32_t>(&pair))); }
+
+KVC_TARGET inline void multiply_add(Vector& total, Vector first, Vector second) {
+  total += Vector(_mm512_madd_epi16(__m512i(first), __m512i(second)));
+}
+
+#include "product_loops.h"
+#undef KVC_TARGET
+
+}  // namespace avx512bw
+
+namespace avx512 {
+
+#define KVC_TARGET __attribute__((target("avx512f,avx512bw,avx512vnni")))
+using avx512bw::kRowsAtOnce, avx512bw::repeat, avx512bw::Vector;
 
 KVC_TARGET inline void multiply_add(Vector& total, Vector first, Vector second) {
   total = Vector(_mm512_dpwssd_epi32(__m512i(total), __m512i(first), __m512i(second)));
@@ -45,7 +59,9 @@ KVC_TARGET inline void multiply_add(Vector& total, Vector first, Vector second) 
 
 }  // namespace
 
-const ProductLoops kAvx2Products = {avx2::dense, avx2::sparse}, kAvx512Products = {avx512::dense, avx512::sparse};
+const ProductLoops kAvx2Products = {avx2::dense, avx2::sparse};
+const ProductLoops kAvx512BwProducts = {avx512bw::dense, avx512bw::sparse};
+const ProductLoops kAvx512Products = {avx512::dense, avx512::sparse};
 
 }  // namespace kvc
 

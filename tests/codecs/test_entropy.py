@@ -45,8 +45,10 @@ def outcome(coder, stream, runs):
 def test_the_vector_kernel_is_chosen_where_the_processor_has_it():
     import torch
 
-    has_vnni = torch.cpu._is_avx512_supported() and torch.cpu._is_vnni_supported()
-    expected = "avx512" if has_vnni else "avx2" if torch.cpu._is_avx2_supported() else "scalar"
+    if torch.cpu._is_avx512_supported():
+        expected = "avx512" if torch.cpu._is_vnni_supported() else "avx512bw"
+    else:
+        expected = "avx2" if torch.cpu._is_avx2_supported() else "scalar"
     assert EntropyCoder(frequencies_from([[1, 1]])).kernel == expected
 
 
