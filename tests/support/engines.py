@@ -32,10 +32,6 @@ WIDE = {"hidden_size": 128, "head_dim": 32}
 FINE = "transform:step=0.00002"  # too fine to tip a near tie between tokens
 
 
-class Calls(WorkerCalls):
-    """Under another name, so that the connector takes the engine for a user's, and not for one of our commands."""
-
-
 class Engine:
     def __init__(self, llm):
         self.llm = llm
@@ -107,7 +103,9 @@ def engine(model, stores, arguments=(), transfer=(), **options):
         llm = LLM(
             str(model),
             kv_transfer_config=transfer_config(stores, **options) | dict(transfer),
-            worker_extension_cls=f"{__name__}.{Calls.__name__}",
+            # Named through this module, so that the connector takes the engine for a user's. vLLM would refuse a
+            # subclass once one of our commands has run in this process.
+            worker_extension_cls=f"{__name__}.{WorkerCalls.__name__}",
             **{"dtype": "float32"} | ARGUMENTS | dict(arguments),
         )
         yield Engine(llm)
