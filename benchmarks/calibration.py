@@ -17,7 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvcompress as kvc
 from kvcompress.codecs.transform import fitting
-from kvcompress.codecs.transform.statistics import Statistics, plan_groups
+from kvcompress.codecs.transform.groups import plan_groups
+from kvcompress.codecs.transform.statistics import Statistics
 from kvcompress.connectors.transformers.calibration import probes, run
 from kvcompress.core.layout import LayerLayout, Layout, TensorLayout
 

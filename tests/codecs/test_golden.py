@@ -93,7 +93,7 @@ def test_a_decoder_written_from_the_specification_agrees(codec, folder):
             "lossless",
             {"several tables", "flipped sign", "escapes in one step", "fewer than 64 lanes", "short last step"},
         ),
-        ("transform", {"sink", "link", "stripes in one stream", "mingled stripes", "short last stripe"}),
+        ("transform", {"sink", "link", "stripes in one stream", "mingled stripes", "short last stripe", "completion"}),
         ("transform", {"escape with raw bits", "raw bits in several words", "raw bits that leave a word short"}),
     ],
 )

@@ -93,7 +93,36 @@ def test_tokens_like_those_that_had_large_gradients_get_a_finer_step():
     profile = fit_profile(statistics, Calibration(False, "noise", 4, 2000), [HeldBack(cache, None)])
     restored = kvc.decompress(kvc.compress(cache, "transform:step=0.2", profile=profile), profile=profile)
     errors = (next(restored.parts())[0] - rows).square().mean(1)
-    assert errors[rows[:, 0] < -3].mean() > 8 * errors[rows[:, 0] > 3].mean()
+    assert errors[rows[:, 0] < -3].mean() > 6 * errors[rows[:, 0] > 3].mean()
+
+
+def test_a_caches_last_tokens_get_finer_steps_if_their_gradients_were_larger_and_a_frames_last_do_not():
+    statistics = Statistics(cache_of(noise(0, 48), model=MODEL).layout, [(0,)], {})
+    for seed in range(4):
+        gradient = noise(500, 48, seed=10 + seed) * (1 + 100 / torch.arange(500, 0, -1))[:, None].sqrt()
+        statistics.add(cache_of(noise(500, 48, seed=seed)), [cache_of(gradient)])
+    cache = cache_of(rows := noise(770, 48, seed=9))  # the last frame has 2 tokens
+    profile = fit_profile(statistics, Calibration(False, "noise", 4, 2000), [HeldBack(cache, None)])
+    restored = kvc.decompress(kvc.compress(cache, "transform:step=0.5", profile=profile), profile=profile)
+    errors = (next(restored.parts())[0] - rows).square().mean(1)
+    assert errors[-8:-2].mean() < errors[250:256].mean() / 8
+    assert errors[250:256].mean() == pytest.approx(errors[300:400].mean(), rel=0.25)
+
+
+def test_a_token_that_turns_into_a_sink_gets_a_finer_step():
+    def with_sinks(seed, *positions):
+        rows = noise(300, 48, seed=seed)
+        rows[list(positions)] = 5 + rows[list(positions)] / 10
+        return kvc.KVCache([kvc.Layer({"key": rows[None]})], model=MODEL)
+
+    statistics = Statistics(with_sinks(0).select(end=0).layout, [(0,)], {})
+    for seed in range(4):
+        statistics.add(with_sinks(seed, 0), [with_sinks(10 + seed)])
+    cache = with_sinks(9, 0, 150)
+    profile = fit_profile(statistics, Calibration(False, "noise", 4, 1200), [HeldBack(cache, None)])
+    restored = kvc.decompress(kvc.compress(cache, "transform:step=0.5", profile=profile), profile=profile)
+    errors = (next(restored.parts()) - next(cache.parts()))[0].square().mean(1)
+    assert errors[150] < errors[100:140].mean() / 50
 
 
 @pytest.mark.parametrize(

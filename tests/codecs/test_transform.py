@@ -14,8 +14,8 @@ from support.caches import (
 
 import kvcompress as kvc
 from kvcompress.codecs.registry import codec_for
+from kvcompress.codecs.transform.groups import groups_of_size, plan_groups
 from kvcompress.codecs.transform.profile_info import CurvePoint
-from kvcompress.codecs.transform.statistics import groups_of_size, plan_groups
 from kvcompress.core.layout import LayerLayout, Layout, ModelId, TensorLayout
 
 
@@ -43,7 +43,7 @@ def test_the_error_is_bounded_by_the_step(profile, tokens, start, dtype, step, f
 def test_correlated_values_shrink_to_about_a_bit_each(profile):
     cache = correlated_cache(2000, start=5000)
     restored, size = round_trip(cache, profile, "transform:step=0.2")
-    assert cache.nbytes / size > 14
+    assert cache.nbytes / size > 13
     assert rms_error(restored, cache) < 0.035
 
 
@@ -181,6 +181,7 @@ def test_groups_fit_the_budget_and_never_mix_windows():
         tensors = (TensorLayout("key", "bfloat16", 64), TensorLayout("value", "bfloat16", 64))
         return Layout(0, 0, len(windows), {i: LayerLayout(0, 0, 3, 3, tensors, (), w) for i, w in enumerate(windows)})
 
-    assert [len(group) for group in plan_groups(shape([None] * 30), 65_000_000)] == [6] * 5
+    assert [len(group) for group in plan_groups(shape([None] * 30), 65_000_000)] == [10] * 3
+    assert [len(group) for group in plan_groups(shape([None] * 30), 10**10)] == [15] * 2
     assert [len(group) for group in plan_groups(shape([None] * 3), 1)] == [1] * 3
     assert groups_of_size(shape([8, None, 8, None, 8, 8]), 3) == [(0, 2), (1, 3), (4, 5)]

@@ -62,8 +62,9 @@ def test_directions_that_the_model_ignores_get_the_least_weight(tokenizer):
     model = models.build(num_key_value_heads=4)
     model.model.layers[1].self_attn.o_proj.weight.data[:, :16] = 0  # nothing reads the first head
     profile = kvc.calibrate(model, tokenizer, TEXT * 9, **SMALL)
-    weights = (profile.tensors["layers.1.axes"].float() * profile.tensors["layers.1.scales"][:, None]).norm(dim=0)
-    assert weights[:32].max() < weights[32:].min()
+    weights = profile.tensors["layers.1.axes"].float() * profile.tensors["layers.1.scales"][:, None]
+    by_head = weights.view(4, 32, 32).norm(dim=1)
+    assert by_head[0].max() < by_head[1:].min()
 
 
 @pytest.mark.parametrize(

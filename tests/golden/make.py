@@ -22,7 +22,7 @@ for codec in ("none", "lossless"):
     kvc.save(exact, folder / f"{codec}.kvc", codec)
 
 profile, cache = synthetic_profile(), correlated_cache(70, torch.float32)
-cache.layers[1].tensors["value"][0, 30] *= 200  # escapes
+cache.layers[1].tensors["value"][0, 30] *= 15  # escapes
 for tensor in cache.parts():
     tensor[:, 40:45] = tensor[:, 30:31]  # links
 profile.save(folder / "profile.safetensors")

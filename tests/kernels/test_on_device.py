@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.caches import assert_identical, correlated_cache, rms_error
 from support.devices import empty_blocks
-from support.stores import LOSSY, NAMESPACE, stored
+from support.stores import NAMESPACE, stored
 
 import kvcompress as kvc
 from kvcompress.codecs import on_device
@@ -20,6 +20,9 @@ from kvcompress.core import threads
 from kvcompress.core.view import DenseView
 from kvcompress.runtime import device as runtime
 from kvcompress.storage.save.writer import Writer
+
+# Finer ones are too fine for the kernels, with this profile.
+LOSSY = "transform:step=0.08"
 
 
 @pytest.fixture

@@ -83,6 +83,19 @@ def test_an_unusual_frame_keeps_every_component(device):
     assert_as_good_as_the_host(device, "llama", cache, slack=1.1)
 
 
+@pytest.mark.parametrize("start", [0, 1000])
+def test_tokens_near_the_caches_edges_get_the_hosts_steps(device, start):
+    plain = family("latent").profile
+    profile = kvc.Profile.create(plain.info, plain.tensors | {"groups.0.edge_slope": torch.ones(1)})
+    cache = family("latent").cache(40, torch.float32, start)
+    codec, chunk = codec_for(cache.layout, "transform:step=2", profile), cache.layout.select(end=start + 37)
+    theirs = next(codec.encode_batch(DenseView(cache), [chunk]))
+    with device.kernels():
+        (ours,) = codec.encode_batch(DenseView(cache.to_device(device.name)), [chunk])
+    classes = [Side.read(memoryview(b"".join(found)), chunk)[0].tokens["step_class"] for found in (ours, theirs)]
+    assert classes[0].tolist() == classes[1].tolist() and classes[0][-1] < classes[0][20] < 5
+
+
 @pytest.mark.parametrize("position", [0, 5])
 def test_nan_is_refused_and_huge_values_are_kept(device, position):
     cache, codec = family("latent").cache(9, torch.float32), codec_of("latent")

@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from kvcompress import KVCache, Layer
 from kvcompress.codecs.transform.fitting import HeldBack, fit_profile
+from kvcompress.codecs.transform.groups import groups_of_size
 from kvcompress.codecs.transform.profile_home import without_state
 from kvcompress.codecs.transform.profile_info import Calibration
-from kvcompress.codecs.transform.statistics import Statistics, groups_of_size
+from kvcompress.codecs.transform.statistics import Statistics
 from kvcompress.core.dtypes import FLOAT_TYPES, torch_dtype
 from kvcompress.core.layout import ModelId, Rope
 from kvcompress.core.rope import rotate

@@ -9,6 +9,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
+from kvcompress.codecs.transform.edges import nearness_to_edges
 from kvcompress.codecs.transform.matrices import PROBES
 from kvcompress.codecs.transform.plan import plan_for
 from kvcompress.codecs.transform.profile import Profile
@@ -16,6 +17,7 @@ from kvcompress.codecs.transform.rows import host_rows_of, sink_count
 from kvcompress.codecs.transform.side import STEP_OFFSETS, nearest_class
 from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE
 from kvcompress.core.cache import KVCache
+from kvcompress.core.layout import Layout
 from kvcompress.kernels.cpu import active_kernel
 
 Floats = NDArray[np.float32]
@@ -47,16 +49,17 @@ class Analyses:
 
     def __init__(self, step: int) -> None:
         self._finest = step - INDICES_PER_OCTAVE // 2
-        self._known: dict[tuple[int, int, bytes], Analysed] = {}
+        self._known: dict[tuple[int, int, int, bytes], Analysed] = {}
         self._room, self._lock = _MOST_REMEMBERED, threading.Lock()
 
     @np.errstate(all="ignore")
-    def __call__(self, block: KVCache, profile: Profile, group: int, kept: int) -> Analysed:
-        rows, sinks = host_rows_of(block, profile.ropes), sink_count(block.layout)
-        key = group, sinks, xxhash.xxh3_128_digest(rows.data)
+    def __call__(self, block: KVCache, profile: Profile, group: int, kept: int, end: int) -> Analysed:
+        rows = host_rows_of(block, profile.ropes)
+        key = group, block.layout.start, end, xxhash.xxh3_128_digest(rows.data)
         found = self._known.get(key)
         if found is None or found.coefficients.shape[1] < kept:
-            found = _analyse(rows, sinks, profile, group, max(kept, plan_for(profile, group, self._finest).kept))
+            most = max(kept, plan_for(profile, group, self._finest).kept)
+            found = _analyse(rows, block.layout, profile, group, most, end)
             with self._lock:
                 self._room -= found.coefficients.nbytes
                 if self._room >= 0:
@@ -65,15 +68,16 @@ class Analyses:
 
 
 @np.errstate(all="ignore")
-def analyse(block: KVCache, profile: Profile, group: int, kept: int) -> Analysed:
-    return _analyse(host_rows_of(block, profile.ropes), sink_count(block.layout), profile, group, kept)
+def analyse(block: KVCache, profile: Profile, group: int, kept: int, end: int) -> Analysed:
+    """`end` is that of the cache that the block is from."""
+    return _analyse(host_rows_of(block, profile.ropes), block.layout, profile, group, kept, end)
 
 
 @np.errstate(all="ignore")  # what overflows is found later, and the block is then kept exactly
-def _analyse(rows: Floats, sink_tokens: int, profile: Profile, group: int, kept: int) -> Analysed:
+def _analyse(rows: Floats, layout: Layout, profile: Profile, group: int, kept: int, end: int) -> Analysed:
     """`rows` is `[tokens, width]`, and is overwritten."""
     mean, whitening, weights, importance = profile.matrices.host_analysis(group, kept)
-    sinks, rows = np.split(rows, [sink_tokens])
+    sinks, rows = np.split(rows, [sink_count(layout)])
     rows -= mean
     rows *= whitening
     if isinstance(weights, torch.Tensor):
@@ -82,6 +86,7 @@ def _analyse(rows: Floats, sink_tokens: int, profile: Profile, group: int, kept:
     else:
         products = np.empty((len(rows), PROBES + kept), np.float32)
         weights.multiply(active_kernel(), rows, products)
-    classes = nearest_class(STEP_OFFSETS, products[:, 0] * (importance * OFFSET_PER_IMPORTANCE))
+    by_position = profile.edge_slope(group) * nearness_to_edges(range(layout.end - len(rows), layout.end), end)
+    classes = nearest_class(STEP_OFFSETS, (products[:, 0] * importance + by_position) * OFFSET_PER_IMPORTANCE)
     dropped = np.square(products[:, 1:PROBES]).mean(1)
     return Analysed(sinks, np.ascontiguousarray(products[:, PROBES:]), dropped, classes)

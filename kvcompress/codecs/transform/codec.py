@@ -1,6 +1,7 @@
 """`transform`: its settings, and its payload."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from math import log2
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from kvcompress.codecs.payload import PayloadReader
 from kvcompress.codecs.transform.analysis import Analysed, Analyses, analyse
 from kvcompress.codecs.transform.plan import MOST_DROPPED, Plan, plan_for
 from kvcompress.codecs.transform.profile import Profile
+from kvcompress.codecs.transform.profile_info import ProfileInfo
 from kvcompress.codecs.transform.quantiser import Quantised, quantise
 from kvcompress.codecs.transform.rows import vector_widths
 from kvcompress.codecs.transform.side import FRAME_TOKENS, Side, stripe_sizes, token_steps
@@ -27,7 +29,7 @@ from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import FormatError, ProfileError, UnsupportedError, UsageError
 from kvcompress.core.layout import Layout
 from kvcompress.core.progress import log, warn_once
-from kvcompress.core.view import MemoryView
+from kvcompress.core.view import KVView, MemoryView
 from kvcompress.kernels import _native
 from kvcompress.kernels.cpu import active_kernel, multiplies_natively
 from kvcompress.runtime.device import Workspace
@@ -72,9 +74,10 @@ class TransformCodec(DeviceCodec):
             raise ProfileError("the transform codec needs a profile")
         settings, self.step = settings or TransformSettings(), None
         if settings.ratio is None:
-            self.step = _index_within_limits(settings.step or _preset_step(profile, settings.preset or "default"))
+            self.step = _index_within_limits(settings.step or _checked_step(profile, settings.preset or "default"))
             settings = TransformSettings(step=float(f"{size_of(self.step):.3g}"))
-        self._analyse: Callable[[KVCache, Profile, int, int], Analysed] = analyse
+        self._analyse: Callable[[KVCache, Profile, int, int, int], Analysed] = analyse
+        self._end = 0  # of the cache that a batch is from
         super().__init__(settings, profile)
 
     def for_format(self, version: int) -> Codec:
@@ -128,16 +131,21 @@ class TransformCodec(DeviceCodec):
         """Whether one of its payloads may have this step."""
         return step in _STEPS and (self.settings.ratio is not None or step == self.step)
 
+    def encode_batch(self, view: KVView, chunks: Iterable[Layout]) -> Iterator[list[Buffer]]:
+        for_view = copy(self)
+        for_view._end = view.layout.end
+        return DeviceCodec.encode_batch(for_view, view, chunks)
+
     def encode_pieces(self, block: KVCache) -> list[Buffer]:
         if block.tokens > FRAME_TOKENS:
             raise UsageError(f"a frame of {self.name} holds at most {FRAME_TOKENS} tokens")
-        group = self.profile.group_of(block.layout)
+        group, end = self.profile.group_of(block.layout), max(self._end, block.layout.end)
         plan, spreads = self.plan(group, block.layout), self.profile.spreads(group)
-        analysed = self._analyse(block, self.profile, group, plan.kept)
+        analysed = self._analyse(block, self.profile, group, plan.kept, end)
         dropped = float(analysed.dropped.max(initial=0)) / size_of(2 * plan.step)
         if plan.kept < len(spreads) and not dropped <= MOST_DROPPED:  # true of NaN too
             plan = plan._replace(kept=len(spreads))
-            analysed = self._analyse(block, self.profile, group, plan.kept)
+            analysed = self._analyse(block, self.profile, group, plan.kept, end)
         quantised = quantise(analysed, plan, spreads, vector_widths(block.layout))
         if quantised is None:  # nothing is ever clipped
             return [_EXACT, *LosslessCodec().encode_pieces(block)]
@@ -211,9 +219,13 @@ class _Version1(DirectCodec):
         synthesise(read_version1(reader, step, layout, self.profile, group), layout, self.profile, group, target)
 
 
-def _preset_step(profile: Profile, preset: str) -> float:
+def preset_step(info: ProfileInfo, preset: str) -> float:
+    return info.step_for_kl(_MARGIN * PRESET_KL[preset])
+
+
+def _checked_step(profile: Profile, preset: str) -> float:
     aim = _MARGIN * PRESET_KL[preset]
-    step, measured = profile.info.step_for_kl(aim), [point.kl for point in profile.info.curve if point.kl]
+    step, measured = preset_step(profile.info, preset), [point.kl for point in profile.info.curve if point.kl]
     off_curve = f"transform:{preset} aims at a KL of {PRESET_KL[preset]}, but profile {profile.id} was measured only"
     if aim < min(measured):
         warn_once(f"{off_curve} down to {min(measured):.2g}, so its step is an estimate. `kvcompress eval` checks it.")

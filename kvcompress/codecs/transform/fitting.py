@@ -12,15 +12,24 @@ from kvcompress.codecs.frame_header import Frame, PackedLayout, pack_frame
 from kvcompress.codecs.frames import plan_frames, representation_of
 from kvcompress.codecs.records import Record
 from kvcompress.codecs.transform.analysis import analyse
+from kvcompress.codecs.transform.basis import Basis
 from kvcompress.codecs.transform.checkpoint import Checkpoint, Tensors
-from kvcompress.codecs.transform.codec import TransformCodec, TransformSettings
+from kvcompress.codecs.transform.codec import PRESET_KL, TransformCodec, TransformSettings, preset_step
 from kvcompress.codecs.transform.plan import Plan
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_info import VERSION, Calibration, CurvePoint, ProfileInfo
 from kvcompress.codecs.transform.quantiser import quantise
 from kvcompress.codecs.transform.rows import vector_widths
 from kvcompress.codecs.transform.statistics import Statistics
-from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, RAW_BITS, count_symbols, fit_frequencies, size_of
+from kvcompress.codecs.transform.tables import (
+    INDICES_PER_OCTAVE,
+    RAW_BITS,
+    count_symbols,
+    fit_frequencies,
+    index_of,
+    size_of,
+    sizes_of,
+)
 from kvcompress.core.cache import KVCache
 from kvcompress.core.layout import Layout
 from kvcompress.core.progress import track
@@ -28,8 +37,8 @@ from kvcompress.core.view import DenseView
 
 # The curve's steps, in octaves from the one that spends about a bit per value.
 _CURVE_OCTAVES = (-0.5, 0.5, 1.5, 2.5, 3.5)
-# So far below the curve, the codec's error is 1/256 of that at its first step.
-_NOISE_OCTAVES = 4
+# It goes on, for as many octaves as this, until it has passed every preset.
+_MORE_OCTAVES = 2
 # Tables are shared by all components, so a few caches fill them.
 _CACHES_FOR_TABLES = 3
 
@@ -69,8 +78,23 @@ def fit_profile(
     few = caches[:: -(-len(caches) // _CACHES_FOR_TABLES)]
     tensors |= checkpoint.once("tables", partial(_fit_tables, few, draft, steps))
     draft = Profile.create(info, tensors)
-    curve = _curve(draft, steps, held_back, torch.device(device), checkpoint)
-    return Profile.create(replace(info, curve=list(curve)), tensors)
+    info = replace(info, curve=list(_curve(draft, steps, held_back, torch.device(device), checkpoint)))
+    finest = preset_step(info, "fine") if info.has_presets else info.curve[0].step
+    for number in range(len(groups)):
+        tensors |= _leading(draft, number, Plan.of(draft.spreads(number), index_of(finest)).kept, torch.device(device))
+    return Profile.create(info, tensors)
+
+
+def _leading(profile: Profile, group: int, count: int, device: torch.device) -> Tensors:
+    """The group's tensors that change when only so many components are stored."""
+    spreads = torch.tensor(profile.spreads(group))
+    if count == len(spreads):
+        return {}
+    basis, signs = Basis.read(profile.tensors, group).leading(count, device)
+    # Each row of the completion is a mixture of the components that it replaces.
+    spreads[count:] = index_of(float(np.square(sizes_of(spreads[count:].numpy()), dtype=np.float64).mean()) ** 0.5)
+    importance = profile.tensors[f"groups.{group}.importance"][:count] * signs
+    return basis.tensors(group) | {f"groups.{group}.spreads": spreads, f"groups.{group}.importance": importance}
 
 
 def _one_bit_step(profile: Profile) -> int:
@@ -102,7 +126,8 @@ def _count_symbols(caches: Sequence[KVCache], profile: Profile, steps: list[int]
         spreads = profile.spreads(group)
         plans = [Plan.of(spreads, step) for step in steps]
         for chunk in chunks:
-            analysed = analyse(caches[number].read(chunk), profile, group, max(plan.kept for plan in plans))
+            cache, kept = caches[number], max(plan.kept for plan in plans)
+            analysed = analyse(cache.read(chunk), profile, group, kept, cache.layout.end)
             for plan in plans:
                 if quantised := quantise(analysed, plan, spreads, vector_widths(chunk)):
                     yield count_symbols(quantised.values, quantised.runs(spreads))
@@ -111,26 +136,51 @@ def _count_symbols(caches: Sequence[KVCache], profile: Profile, steps: list[int]
 def _curve(
     profile: Profile, steps: list[int], held_back: Sequence[HeldBack], device: torch.device, checkpoint: Checkpoint
 ) -> Iterator[CurvePoint]:
-    """A model that computes in 16 bits rounds differently after any change to its cache. That KL is not the codec's."""
-    is_noisy = any(case.divergences and part.element_size() < 4 for case in held_back for part in case.cache.parts())
-    finest = steps[0] - _NOISE_OCTAVES * INDICES_PER_OCTAVE
-    wanted = [finest] * is_noisy + steps
-    measured = {
-        step: checkpoint.once(f"step-{step}", partial(_measure, profile, step, held_back, device))
-        for step in track(wanted, "Measuring the curve (stage 3 of 3)", len(wanted))
-    }
-    for step in steps:
-        kl = None
-        if (kls := measured[step].get("kls")) is not None:
-            noise = measured[finest]["kls"] if is_noisy else 0
+    noise = checkpoint.once("noise", partial(_rounding_noise, held_back)).get("kls", 0)
+
+    def point_at(step: int) -> CurvePoint:
+        measured, kl = checkpoint.once(f"step-{step}", partial(_measure, profile, step, held_back, device)), None
+        if (kls := measured.get("kls")) is not None:
             # Among so few texts, a mean would be that of one or two tokens of the hardest. Where nearly all is noise,
             # the difference is too uncertain to go by.
             kl = float(max(np.median((kls - noise).numpy()), np.median(kls.numpy()) / 4, 1e-12))
-        yield CurvePoint(size_of(step), kl, float(measured[step]["ratio"]))
+        return CurvePoint(size_of(step), kl, float(measured["ratio"]))
+
+    for step in track(steps, "Measuring the curve (stage 3 of 3)", len(steps)):
+        yield (point := point_at(step))
+    for octaves in range(1, _MORE_OCTAVES + 1):
+        if point.kl and point.kl < max(PRESET_KL.values()):
+            yield (point := point_at(steps[-1] + octaves * INDICES_PER_OCTAVE))
+
+
+def _rounding_noise(held_back: Sequence[HeldBack]) -> Tensors:
+    """A model that computes in 16 bits rounds differently after any change to its cache. That KL is not the codec's."""
+    if all(part.element_size() >= 4 for case in held_back for part in case.cache.parts()):
+        return {}
+    generator = torch.Generator().manual_seed(0)
+
+    def nudged(cache: KVCache) -> KVCache:
+        for part in (cache := cache.copy()).parts():
+            change = torch.randn(part.shape, generator=generator) * torch.finfo(part.dtype).eps / 8
+            part.copy_(part.float() * (1 + change))
+        return cache
+
+    return _kls(held_back, lambda number: nudged(held_back[number].cache))
+
+
+def _kls(held_back: Sequence[HeldBack], stand_in: Callable[[int], KVCache]) -> Tensors:
+    """If there are probes, `kls` has each one's mean."""
+    means = [
+        float(by_token.mean())
+        for number, case in enumerate(held_back)
+        if case.divergences
+        for by_token in case.divergences(stand_in(number)).values()
+    ]
+    return {"kls": torch.tensor(means, dtype=torch.float64)} if means else {}
 
 
 def _measure(profile: Profile, step: int, held_back: Sequence[HeldBack], device: torch.device) -> Tensors:
-    """The `ratio`; and if there are probes, `kls` has each one's mean."""
+    """The `ratio`, and `_kls`."""
     codec, caches = TransformCodec(TransformSettings(step=size_of(step)), profile), [case.cache for case in held_back]
     restored = {number: case.cache.copy() for number, case in enumerate(held_back) if case.divergences}
     values = stored = 0
@@ -150,12 +200,4 @@ def _measure(profile: Profile, step: int, held_back: Sequence[HeldBack], device:
             for fault in filter(None, codec.decode_batch(frames, view)):
                 raise fault
             restored[number].write(block)
-
-    means = [
-        float(by_token.mean())
-        for number, case in enumerate(held_back)
-        if case.divergences
-        for by_token in case.divergences(restored.pop(number)).values()
-    ]
-    found = {"ratio": [2 * values / stored], "kls": means}
-    return {name: torch.tensor(numbers, dtype=torch.float64) for name, numbers in found.items() if numbers}
+    return _kls(held_back, restored.pop) | {"ratio": torch.tensor([2 * values / stored], dtype=torch.float64)}

@@ -6,11 +6,12 @@ import torch
 from msgspec.structs import replace
 
 from kvcompress.codecs.transform.fitting import HeldBack, fit_profile
+from kvcompress.codecs.transform.groups import plan_groups
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_home import keep_profile, require_writable_home, without_state
 from kvcompress.codecs.transform.profile_info import Calibration
 from kvcompress.codecs.transform.rows import SINK_TOKENS, Ropes
-from kvcompress.codecs.transform.statistics import Statistics, plan_groups
+from kvcompress.codecs.transform.statistics import Statistics
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.errors import InputError, MismatchError
 from kvcompress.core.layout import Layout, Rope

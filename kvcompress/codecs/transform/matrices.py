@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvcompress.codecs.transform.basis import Basis
 from kvcompress.kernels import _native
 from kvcompress.kernels.cpu import active_kernel, multiplies_natively
 
@@ -17,8 +18,8 @@ Made = TypeVar("Made")
 # For each layer of a group, the columns of a row that are wanted.
 Columns = tuple[range, ...]
 
-# The analysis begins with this many rows that measure a token. The first gives its importance. The others are sums
-# of the dropped components with random signs, so their mean square is that of the dropped coefficients.
+# The analysis begins with this many rows that measure a token. The first gives its importance. The others are random
+# sums of the dropped components, so their mean square is that of the dropped coefficients.
 PROBES = 32
 
 _CPU = torch.device("cpu")
@@ -71,29 +72,32 @@ class Matrices:
 
     def analysis(self, group: int, kept: int, device: torch.device = _CPU) -> Analysis:
         """In float32, and made anew."""
-        basis = self._tensors[f"groups.{group}.basis"]
+        basis = Basis.read(self._tensors, group)
         importance = self._tensors[f"groups.{group}.importance"].to(device)
+        importance = importance[: int(importance.ne(0).cumsum(0).argmax()) + 1]  # most are zeros
         length = float(importance.norm().clamp_min(1e-30))
-        probes = torch.cat([importance[None] / length, _signs(kept, len(basis)).to(device)])
         means, whitenings, weights = [], [], []
         with torch.autocast(device.type, enabled=False):
+            duals = basis.duals(kept, device)
+            leading = duals[: len(importance)] if len(importance) <= kept else basis.duals(len(importance), device)
+            probes = importance[None] / length @ leading, _dropped_probes(basis.rows(kept, device), duals)
+            rows = torch.cat([*probes, duals])
             for columns, mean, axes, scales in self._layers(group, device):
-                ours = basis[:, columns.start : columns.stop].to(device).float()
-                weighting = axes * scales[:, None]
-                whitening = weighting.norm(dim=0).clamp_min(1e-30)
-                weights.append(torch.cat([probes @ ours, ours[:kept]]) @ (weighting / whitening))
-                whitenings.append(whitening)
+                weighting = axes * scales.view(len(axes), -1, 1)
+                whitening = weighting.norm(dim=1, keepdim=True).clamp_min(1e-30)
+                weights.append(by_blocks(rows[:, columns.start : columns.stop], weighting / whitening))
+                whitenings.append(whitening.flatten())
                 means.append(mean)
         return Analysis(torch.cat(means), torch.cat(whitenings), torch.cat(weights, 1), length)
 
     def synthesis(self, group: int, kept: int, columns: Columns, device: torch.device = _CPU) -> Synthesis:
         """In float32, and made anew."""
-        basis = self._tensors[f"groups.{group}.basis"]
         means, weights = [], []
         with torch.autocast(device.type, enabled=False):
+            rows = Basis.read(self._tensors, group).rows(kept, device)
             for wanted, (whole, mean, axes, scales) in zip(columns, self._layers(group, device), strict=True):
                 ours = slice(wanted.start - whole.start, wanted.stop - whole.start)
-                weights.append((basis[:kept, whole.start : whole.stop].to(device).float() / scales) @ axes[:, ours])
+                weights.append(by_blocks(rows[:, whole.start : whole.stop] / scales, axes)[:, ours])
                 means.append(mean[ours])
         return Synthesis(torch.cat(means), torch.cat(weights, 1))
 
@@ -133,18 +137,26 @@ class Matrices:
     def _layers(
         self, group: int, device: torch.device
     ) -> Iterator[tuple[range, torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Each one's columns of a row, and its mean, axes and scales."""
+        """Each one's columns of a row, and its mean, `[blocks, n, n]` axes and scales."""
         at = 0
         for index in self._groups[group]:
             mean, axes, scales = (
                 self._tensors[f"layers.{index}.{name}"].to(device).float() for name in ("mean", "axes", "scales")
             )
-            yield range(at, at + len(mean)), mean, axes, scales
+            yield range(at, at + len(mean)), mean, axes.view(-1, axes.shape[1], axes.shape[1]), scales
             at += len(mean)
 
 
-def _signs(kept: int, width: int) -> torch.Tensor:
-    """`[PROBES - 1, width]`: zeros for the kept components, and rows of length 1 if any are dropped."""
+def by_blocks(rows: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+    """`[count, width]` times the matrix that has these `[blocks, n, n]` on its diagonal."""
+    return torch.einsum("rbi,bij->rbj", rows.unflatten(1, (len(blocks), -1)), blocks).flatten(1)
+
+
+def _dropped_probes(rows: torch.Tensor, duals: torch.Tensor) -> torch.Tensor:
+    """`[PROBES - 1, width]`: random signs, less their part along the `[kept, width]` components."""
+    kept, width = rows.shape
+    if kept == width:
+        return rows.new_zeros(PROBES - 1, width)
     noise = np.frombuffer(hashlib.shake_256(b"probes").digest((PROBES - 1) * width), np.int8).reshape(-1, width)
-    signs = np.where(noise < 0, -1, 1) * (np.arange(width) >= kept) / max(width - kept, 1) ** 0.5
-    return torch.from_numpy(signs.astype(np.float32))
+    signs = torch.from_numpy(np.where(noise < 0, -1, 1)).to(rows)
+    return (signs - signs @ rows.T @ duals) / (width - kept) ** 0.5

@@ -13,6 +13,8 @@ from kvcompress.codecs.transform.tables import deviations_in_steps
 
 # In steps. A component with a smaller standard deviation nearly always rounds to zero.
 _NARROWEST_KEPT = 0.16
+# The few tokens with the finest steps have use for narrower ones too, which are kept up to half of the components.
+_NARROWEST_OF_USE = 0.06
 # A stream costs about 100 bytes.
 _LEAST_STREAM_BYTES = 8192
 
@@ -31,7 +33,8 @@ class Plan(NamedTuple):
     def of(cls, spreads: NDArray[np.int16], step: int) -> Self:
         """`spreads` are those of all of a group's components."""
         deviations = deviations_in_steps(spreads, step).astype(np.float64)
-        needed = int(np.flatnonzero(deviations > _NARROWEST_KEPT).max(initial=0)) + 1
+        of_use = min(int((deviations > _NARROWEST_OF_USE).sum()), len(spreads) // 2)
+        needed = max(int(np.flatnonzero(deviations > _NARROWEST_KEPT).max(initial=0)) + 1, of_use)
         token_bytes = float(np.log2(1 + 12 * deviations**2).sum()) / 16
         per_stream = ceil(_LEAST_STREAM_BYTES / max(STRIPE_TOKENS * token_bytes, 1))
         deviation = float(np.square(deviations).mean()) ** 0.5

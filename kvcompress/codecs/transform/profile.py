@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvcompress.codecs.entropy import MAX_SYMBOLS, TOTAL_FREQUENCY, Buffer, EntropyCoder
+from kvcompress.codecs.transform.basis import RUN
 from kvcompress.codecs.transform.matrices import Columns, Matrices
 from kvcompress.codecs.transform.profile_file import FileTensors, file_contents
 from kvcompress.codecs.transform.profile_info import (
@@ -117,6 +118,10 @@ class Profile:
         """`[components]` log-scale indices of the coefficients' standard deviations, largest first."""
         return self._spreads[group]
 
+    def edge_slope(self, group: int) -> float:
+        """What a token's nearness to the cache's edges counts for in its importance."""
+        return float(self.tensors[f"groups.{group}.edge_slope"]) if self.info.version > 1 else 0.0
+
     def group_of(self, frame: Layout) -> int:
         """The number of the one group that a frame holds."""
         key = frame.kind, frame.num_layers, frame.model
@@ -166,19 +171,18 @@ class Profile:
                 if number >= len(info.ropes) or info.ropes[number].end > widths.get(name, -1):
                     raise FormatError(f"its RoPE does not fit layer {index}")
 
-        expected = {
+        expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
             "tables.frequencies": (torch.int32, (TABLES, MAX_SYMBOLS)),
             "tables.raw_bits": (torch.uint8, (TABLES,)),
         }
         for index, layer in layers.items():
-            expected[f"layers.{index}.axes"] = (torch.float16, (layer.row_width, layer.row_width))
+            block = layer.row_width if info.version == 1 else layer.row_width // layer.heads
+            expected[f"layers.{index}.axes"] = (torch.float16, (layer.row_width, block))
             for name in ("mean", "scales"):
                 expected[f"layers.{index}.{name}"] = (torch.float32, (layer.row_width,))
         for number, group in enumerate(info.groups):
             width = sum(layers[index].row_width for index in group)
-            expected[f"groups.{number}.basis"] = (torch.float16, (width, width))
-            expected[f"groups.{number}.importance"] = (torch.float32, (width,))
-            expected[f"groups.{number}.spreads"] = (torch.int16, (width,))
+            expected |= {f"groups.{number}.{name}": kind for name, kind in self._group_kinds(number, width).items()}
         for name, (dtype, shape) in expected.items():
             tensor = self.tensors.get(name)
             if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
@@ -190,6 +194,19 @@ class Profile:
         is_whole = (frequencies >= 0).all() and (frequencies.sum(1) == TOTAL_FREQUENCY).all()
         if has_gaps or not is_whole or (raw_bits > _MOST_RAW_BITS).any():
             raise FormatError("its tables are invalid")
+
+    def _group_kinds(self, number: int, width: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        kinds: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {"spreads": (torch.int16, (width,))}
+        if self.info.version == 1:
+            return kinds | {"basis": (torch.float16, (width, width)), "importance": (torch.float32, (width,))}
+        importance = self.tensors.get(f"groups.{number}.importance")
+        stored = 1 if importance is None else min(max(importance.numel(), 1), width)
+        return kinds | {
+            "importance": (torch.float32, (stored,)),
+            "basis": (torch.int8, (stored, width)),
+            "basis_scales": (torch.float16, (stored, -(-width // RUN))),
+            "edge_slope": (torch.float32, (1,)),
+        }
 
 
 def _content_id(info_json: str, tensors: Mapping[str, torch.Tensor]) -> str:

@@ -15,7 +15,7 @@ from kvcompress.core.files import PathLike
 from kvcompress.core.layout import Count, ModelId, Rope
 from kvcompress.core.tensor_file import open_tensors, parse_header, tensor_extents
 
-VERSION = 1
+VERSION = 2
 INFO_KEY, ID_KEY, CREATED_KEY = "kvcompress.profile", "kvcompress.id", "kvcompress.created"
 
 _CHUNK_BYTES = 2**20

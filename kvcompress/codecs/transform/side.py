@@ -18,7 +18,7 @@ FRAME_TOKENS, STRIPE_TOKENS = _native.FRAME_TOKENS, _native.STRIPE_TOKENS
 MOST_STRIPES = FRAME_TOKENS // STRIPE_TOKENS
 
 # Log-scale indices. Each token's step is the frame's, offset by one of these.
-STEP_OFFSETS = np.array([-26, -19, -12, -6, 0, 6, 12, 19])
+STEP_OFFSETS = np.array([-64, -44, -29, -18, -9, 0, 6, 12])
 
 # As native/side.h lays them out. A token's place is 32 * stripe + lane; the last four of `SIDE` are offsets.
 TOKEN = np.dtype([("step_class", "u1"), ("place", "u1"), ("sources", "u1", 3), ("weights", "i1", 3)])

@@ -4,11 +4,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 import torch
+from torch.nn.functional import pad
 
-from kvcompress.codecs.transform.rows import SINK_TOKENS, Ropes, rows_of, sink_count
+from kvcompress.codecs.transform.basis import Basis
+from kvcompress.codecs.transform.edges import recency
+from kvcompress.codecs.transform.matrices import by_blocks
+from kvcompress.codecs.transform.rows import Ropes, rows_of, sink_count
 from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE
 from kvcompress.core.cache import KVCache
-from kvcompress.core.errors import InputError, UnsupportedError, UsageError
+from kvcompress.core.errors import InputError
 from kvcompress.core.layout import Layout, span
 from kvcompress.core.tensors import is_finite
 
@@ -16,80 +20,64 @@ from kvcompress.core.tensors import is_finite
 _FISHER_FLOOR = 0.03
 # Spreads under this share of the largest are rounding noise, or directions that the samples missed.
 _SPREAD_FLOOR = 1e-5
-# Wider groups cost more to fit and to decode than they save.
-_MAX_GROUP_WIDTH = 8192
 _WIDEST_IN_DOUBLE = 4096
-# Fitting this takes about 20 GB.
-_MAX_KVTC_WIDTH = 2**15
 # A token with less than this share of the mean gradient energy is mostly rounding, and is not scaled up further.
 _FAINTEST_TOKEN = 1e-3
-# As a share of the mean. Keeps the logarithm from being ruled by tokens that nothing read.
-_LEAST_IMPORTANCE = 0.01
+# As a share of the text's median. Keeps the logarithm from being ruled by tokens that nothing read.
+_LEAST_IMPORTANCE = 0.3
 _IMPORTANCE_SHARE, _TOKENS_PER_SLOPE = 1 / 6, 100
-
-
-def plan_groups(
-    shape: Layout,
-    budget_bytes: int,
-    group_layers: int | None = None,
-    kvtc: bool = False,
-    widest: int = _MAX_GROUP_WIDTH,
-) -> list[tuple[int, ...]]:
-    """By default the largest groups of nearby layers whose profile fits the budget, or single layers if none does."""
-    widths = {index: layer.row_width for index, layer in shape.layers.items() if layer.tensors}
-    if group_layers is not None and (kvtc or group_layers < 1):
-        raise UsageError("a group needs at least 1 layer, and KVTC's has them all")
-    if kvtc and sum(widths.values()) > _MAX_KVTC_WIDTH:
-        raise UnsupportedError(
-            f"one PCA over {sum(widths.values())} channels is too large; the limit is {_MAX_KVTC_WIDTH}"
-        )
-    if kvtc or group_layers:
-        return groups_of_size(shape, group_layers or len(widths))
-    for size in range(len(widths), 1, -1):
-        groups = groups_of_size(shape, size)
-        group_widths = [sum(widths[index] for index in group) for group in groups]
-        profile_bytes = 2 * sum(width**2 for width in (*widths.values(), *group_widths))
-        if profile_bytes <= budget_bytes and max(group_widths) <= min(widest, _MAX_GROUP_WIDTH):
-            return groups
-    return groups_of_size(shape, 1)
-
-
-def groups_of_size(shape: Layout, size: int) -> list[tuple[int, ...]]:
-    """Groups of at most `size` layers, as even as can be. Only layers that keep the same tokens share one."""
-    by_window: dict[int | None, list[int]] = {}
-    for index, layer in shape.layers.items():
-        if layer.tensors:
-            by_window.setdefault(layer.window, []).append(index)
-    parts = (torch.tensor(indices).tensor_split(-(-len(indices) // size)) for indices in by_window.values())
-    return sorted(tuple(group.tolist()) for groups in parts for group in groups)
+# Times the text's median. Tokens beyond it get finer steps of their own, and so do not set their group's.
+_MOST_IMPORTANCE = 20
+# Other tokens can turn into sinks, as a repeat of the first does. So the sink is learnt too, as a most important token.
+_SINK_COPIES, _SINK_LOG_IMPORTANCE = 3, 7
+# Errors in the leading components are alike from token to token, and attention does not average them out.
+_FAVOURED_SHARE, _FAVOUR = 1 / 5, 1 / 8
+_STRIP = 1024
 
 
 class _Moments(NamedTuple):
-    """The mean and covariance of rows. Sums are taken around the first rows' mean, which keeps float32 accurate."""
+    """Sums over rows, around the first rows' mean, which keeps float32 accurate."""
 
     rows: torch.Tensor  # [1]: how many
     centre: torch.Tensor
     sum: torch.Tensor
-    with_importance: torch.Tensor
-    products: torch.Tensor
+    products: torch.Tensor  # only the lower triangle is complete
+    importance: torch.Tensor  # [3]: tokens with gradients, their energy, and their log importance
+    with_importance: torch.Tensor  # [2, width]: those tokens' rows, plain and times their log importance
+    recency: torch.Tensor  # [2]: its products with log importance, and with itself
 
     @classmethod
     def around(cls, centre: torch.Tensor) -> Self:
-        zeros = centre.new_zeros
-        return cls(torch.tensor([0]), centre, zeros(len(centre)), zeros(len(centre)), zeros(len(centre), len(centre)))
+        zeros, width = centre.new_zeros, len(centre)
+        return cls(torch.tensor([0]), centre, zeros(width), zeros(width, width), zeros(3), zeros(2, width), zeros(2))
 
-    def add(self, rows: torch.Tensor, importance: torch.Tensor | None) -> None:
-        """`importance` is `[tokens]`. Its products with the rows are summed too."""
+    def add(self, rows: torch.Tensor, sinks: torch.Tensor, energies: torch.Tensor | None) -> None:
+        """`energies` is `[tokens]`: those of the rows' gradients."""
         rows = rows - self.centre
-        if importance is not None:
-            self.with_importance.add_((importance - importance.mean()) @ rows)
+        if energies is not None:
+            median = energies.median().clamp_min(1e-30)
+            # Texts are not brought to one level, so that a kind of text that is easily disturbed gets finer steps.
+            logs = ((energies + _LEAST_IMPORTANCE * median) * len(rows)).log()
+            near = torch.from_numpy(recency(range(len(rows)), len(rows))).to(logs)
+            self.recency.add_(torch.stack([logs, near]) @ (near - near.mean()))
+            rows = torch.cat([rows, (sinks - self.centre).repeat(_SINK_COPIES, 1)])
+            logs = pad(logs, (0, len(rows) - len(logs)), value=float(logs.mean()) + _SINK_LOG_IMPORTANCE)
+            energy = energies.clamp_max(_MOST_IMPORTANCE * median).sum()
+            self.importance.add_(torch.stack([logs.new_tensor(len(logs)), energy, logs.sum()]))
+            self.with_importance.add_(torch.stack([rows.sum(0), logs @ rows]))
         self.rows.add_(len(rows))
         self.sum.add_(rows.sum(0))
-        self.products.addmm_(rows.T, rows)
+        for first in range(0, len(self.centre), _STRIP):
+            stop = first + _STRIP
+            self.products[first:stop, :stop].addmm_(rows[:, first:stop].T, rows[:, :stop])
 
-    def result(self) -> tuple[torch.Tensor, torch.Tensor]:
-        offset = self.sum / int(self.rows)
-        return self.centre + offset, self.products / int(self.rows) - torch.outer(offset, offset)
+    def result(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, float]:
+        """The rows' mean, their covariance, theirs with log importance, and the mean energy of their gradients."""
+        offset, (tokens, energy, logs) = self.sum / int(self.rows), self.importance.tolist()
+        covariance = self.products.tril().add_(self.products.tril(-1).T).div_(int(self.rows))
+        plain, with_logs = self.with_importance / (tokens := max(tokens, 1))
+        with_importance = with_logs - logs / tokens * plain
+        return self.centre + offset, covariance.addr_(offset, offset, alpha=-1), with_importance, energy / tokens
 
 
 class Statistics:
@@ -104,9 +92,10 @@ class Statistics:
     ) -> None:
         self.owned = range(len(groups)) if owned is None else owned
         self._widths = {index: layer.row_width for index, layer in shape.layers.items()}
+        self._head_widths = {index: layer.row_width // layer.heads for index, layer in shape.layers.items()}
         self.shape, self.groups, self.ropes = shape, groups, ropes
         self._moments: dict[int, _Moments] = {}
-        self._fisher: dict[int, torch.Tensor] = {}
+        self._fisher: dict[int, torch.Tensor] = {}  # [heads, n, n]
         self._gradient_tokens, self._energy = 0, 0.0
 
     @property
@@ -137,15 +126,14 @@ class Statistics:
 
     def add(self, cache: KVCache, gradients: Iterable[KVCache] = ()) -> None:
         """Each gradient is that of the log-probability of labels sampled from the model, with respect to the cache."""
-        shares: dict[int, list[torch.Tensor]] = {number: [] for number in self.owned}
+        drawn: dict[int, list[torch.Tensor]] = {number: [] for number in self.owned}
         for gradient in gradients:
             for number, energies in self._add_gradient(gradient):
-                shares[number].append(energies / energies.mean().clamp_min(1e-30))
-        for number, rows in self._rows(cache):
+                drawn[number].append(energies)
+        for number, sinks, rows in self._rows(cache):
             if number not in self._moments:
                 self._moments[number] = _Moments.around(rows.mean(0))
-            importance = (torch.stack(shares[number]).mean(0) + _LEAST_IMPORTANCE).log() if shares[number] else None
-            self._moments[number].add(rows, importance)
+            self._moments[number].add(rows, sinks, torch.stack(drawn[number]).mean(0) if drawn[number] else None)
 
     @torch.no_grad()
     def _add_gradient(self, gradient: KVCache) -> Iterator[tuple[int, torch.Tensor]]:
@@ -166,59 +154,73 @@ class Statistics:
         )
         weights = 1 / (energies + _FAINTEST_TOKEN * energies.mean())
         weights = (weights / (weights * energies).mean()).sqrt().float()
-        for number, rows in self._rows(gradient):
+        for number, _, rows in self._rows(gradient):
             yield number, rows.square().sum(1)
             group, rows = self.groups[number], rows * weights[len(weights) - len(rows) :, None].to(rows.device)
             for index, part in zip(group, rows.split([self._widths[index] for index in group], 1), strict=True):
-                if index not in self._fisher:
-                    self._fisher[index] = part.new_zeros(part.shape[1], part.shape[1])
-                self._fisher[index].addmm_(part.T, part)
+                heads = part.unflatten(1, (-1, self._head_widths[index])).transpose(0, 1)
+                self._fisher[index] = self._fisher.get(index, 0) + heads.mT @ heads
 
     @torch.no_grad()
-    def _rows(self, cache: KVCache) -> Iterator[tuple[int, torch.Tensor]]:
+    def _rows(self, cache: KVCache) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """Each group's number, its sink's row if it has one, and its other rows."""
         for number in self.owned:
             group = self.groups[number]
-            start = max(SINK_TOKENS, cache.layout.positions(group[0]).start)
-            rows = rows_of(cache.select(layers=group, start=start), self.ropes)
+            block = cache.select(layers=group, start=cache.layout.positions(group[0]).start)
+            rows, sinks = rows_of(block, self.ropes), sink_count(block.layout)
             if not is_finite(rows):
                 raise InputError(f"the model gave NaN or infinity in layers {span(group)}; try --dtype float32")
-            yield number, rows
+            yield number, rows[:sinks], rows[sinks:]
 
     @torch.no_grad()
     def fit(self, number: int) -> dict[str, torch.Tensor]:
-        """One group's tensors for the profile."""
+        """One group's tensors for the profile, with every component."""
         moments = self._moments[number]
-        (mean, covariance), with_importance = moments.result(), moments.with_importance / int(moments.rows)
+        mean, covariance, with_importance, energy = moments.result()
         tensors: dict[str, torch.Tensor] = {}
         at = 0
-        for index in self.groups[number]:
-            ones = mean.new_ones(self._widths[index])
-            axes, scales = self._weighting(index) if self.weighted else (ones.diag().half(), ones)
-            part = slice(at, at + len(scales))
-            weighting = axes.float() * scales[:, None]
-            covariance[part] = weighting @ covariance[part]
-            covariance[:, part] = covariance[:, part] @ weighting.T
-            with_importance[part] = weighting @ with_importance[part]
-            named = {"mean": mean[part].clone(), "axes": axes, "scales": scales}
+        for index, (axes, scales) in self._weightings(number, energy, mean.device):
+            part, weighting = slice(at, at + scales.numel()), (axes.float() * scales[..., None]).mT
+            covariance[part] = by_blocks(covariance[part].T, weighting).T
+            covariance[:, part] = by_blocks(covariance[:, part], weighting)
+            with_importance[None, part] = by_blocks(with_importance[None, part], weighting)
+            named = {"mean": mean[part].clone(), "axes": axes.flatten(0, 1), "scales": scales.flatten()}
             tensors |= {f"layers.{index}.{name}": tensor for name, tensor in named.items()}
             at = part.stop
 
         variances, basis = torch.linalg.eigh(covariance if len(mean) > _WIDEST_IN_DOUBLE else covariance.double())
-        deviations = variances.flip(0).clamp_min(0).sqrt()
+        deviations, basis = variances.flip(0).float().clamp_min(0).sqrt(), basis.flip(1).T.float()
         deviations = deviations.clamp_min(max(_SPREAD_FLOOR * float(deviations[0]), 1e-20))
-        tensors[f"groups.{number}.basis"] = basis.flip(1).T.half()
-        tensors[f"groups.{number}.spreads"] = (INDICES_PER_OCTAVE * deviations.log2()).round().short()
+        gains = (deviations / deviations[int(_FAVOURED_SHARE * len(mean))]).clamp_min(1) ** (_FAVOUR * self.weighted)
         # Components are uncorrelated, so each one's least-squares slope stands alone. Only the first are well known.
-        known = min(int(_IMPORTANCE_SHARE * len(mean)), int(moments.rows) // _TOKENS_PER_SLOPE)
-        slopes = with_importance.to(basis.dtype) @ basis.flip(1) / deviations.square()
-        tensors[f"groups.{number}.importance"] = torch.where(torch.arange(len(mean)) < known, slopes.cpu(), 0).float()
+        slopes = basis @ with_importance / deviations / deviations / gains
+        slopes[min(int(_IMPORTANCE_SHARE * len(mean)), int(moments.rows) // _TOKENS_PER_SLOPE) :] = 0
+        named = {
+            "spreads": (INDICES_PER_OCTAVE * (deviations * gains).log2()).round().short(),
+            "importance": slopes,
+            "edge_slope": (moments.recency[:1] / moments.recency[1].clamp_min(1e-30)).clamp_min(0),
+        }
+        tensors |= {f"groups.{number}.{name}": tensor for name, tensor in named.items()}
+        tensors |= Basis.of(basis.div_(gains[:, None])).tensors(number)
         return {name: tensor.contiguous().cpu() for name, tensor in tensors.items()}
 
-    def _weighting(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The Fisher matrix's `[axes, width]` eigenvectors, and the square roots of its `[axes]` eigenvalues."""
-        # Each token added an energy of 1 over all layers. Their real mean energy gives steps the units of KL.
-        per_token = self._energy / self._gradient_tokens
-        energies, axes = torch.linalg.eigh(self._fisher[index].double() * per_token / self._gradient_tokens)
+    def _weightings(
+        self, number: int, energy: float, device: torch.device
+    ) -> Iterator[tuple[int, tuple[torch.Tensor, torch.Tensor]]]:
+        """By layer, of each head's Fisher matrix: `[heads, n, n]` eigenvectors, and `[heads, n]` roots of eigenvalues.
+
+        The matrices have only their directions from the sums. The group's `energy` gives steps the units of KL.
+        """
+        group = self.groups[number]
+        if not self.weighted:
+            for index in group:
+                ones = torch.ones(self._widths[index], device=device).view(-1, self._head_widths[index])
+                yield index, (ones.diag_embed().half(), ones)
+            return
+        trace = max(sum(float(self._fisher[index].diagonal(0, 1, 2).sum()) for index in group), 1e-30)
         # A layer that no probe happened to read still gets some weight.
-        floor = _FISHER_FLOOR * max(float(energies.mean()), 1e-4 * per_token / sum(self._widths.values()), 1e-30)
-        return axes.T.half(), (energies.clamp_min(0) + floor).sqrt().float()
+        least = 1e-4 * self._energy / self._gradient_tokens / sum(self._widths.values())
+        for index in group:
+            energies, axes = torch.linalg.eigh(self._fisher[index].double() * (energy / trace))
+            floor = _FISHER_FLOOR * max(float(energies.mean()), least, 1e-30)
+            yield index, (axes.mT.half(), (energies.clamp_min(0) + floor).sqrt().float())

@@ -8,14 +8,15 @@ from kvcompress.codecs.payload import PayloadReader
 from kvcompress.codecs.transform.prediction import MAX_LINKS, SPAN, WEIGHT_UNIT, Links
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.rows import sink_count, vector_widths
-from kvcompress.codecs.transform.side import band_starts, by_component, token_steps
+from kvcompress.codecs.transform.side import band_starts, by_component
 from kvcompress.codecs.transform.sink import sink_rows
 from kvcompress.codecs.transform.synthesis import Decoded
-from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, tables_for
+from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, sizes_of, tables_for
 from kvcompress.core.errors import FormatError
 from kvcompress.core.layout import Layout
 from kvcompress.kernels import _native
 
+_STEP_OFFSETS = np.array([-26, -19, -12, -6, 0, 6, 12, 19])
 _TOKEN_SHIFTS = np.array([-36, -20, -11, -5, 0, 6, 13, 22])
 _SINK_SPREAD = 5 * INDICES_PER_OCTAVE
 
@@ -36,8 +37,8 @@ def read_version1(reader: PayloadReader, step: int, layout: Layout, profile: Pro
     values = profile.coder.decode(reader.rest(), Runs.of(tables_for(np.append(_SINK_SPREAD, relative)), lengths))
 
     rows = sink_rows(sink_steps, values[: sinks * width], widths)
-    order = np.argsort(classes, kind="stable")
-    return Decoded(rows, width, values[sinks * width :], counts, order, token_steps(step, by_token & 7), links)
+    order, steps = np.argsort(classes, kind="stable"), sizes_of(step + _STEP_OFFSETS)[by_token & 7]
+    return Decoded(rows, width, values[sinks * width :], counts, order, steps, links)
 
 
 def _read_links(reader: PayloadReader, counts: NDArray[np.uint8]) -> Links:

@@ -10,6 +10,8 @@ import torch
 from msgspec.structs import replace
 
 from kvcompress.codecs.frame_header import PackedLayout
+from kvcompress.codecs.transform.basis import Basis
+from kvcompress.codecs.transform.matrices import by_blocks
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_info import VERSION, Calibration, CurvePoint, ProfileInfo
 from kvcompress.codecs.transform.rows import Ropes, write_rows
@@ -56,12 +58,14 @@ def synthetic_profile(
     for index, layer in shape.layers.items():
         width = layer.row_width
         tensors[f"layers.{index}.mean"] = 0.5 * torch.randn(width, generator=generator)
-        tensors[f"layers.{index}.axes"] = _orthogonal(width, generator, device)
+        axes = _orthogonal(width // layer.heads, generator, device)
+        tensors[f"layers.{index}.axes"] = axes.repeat(layer.heads, 1).half().cpu()
         tensors[f"layers.{index}.scales"] = (_SCALE_DEVIATION * torch.randn(width, generator=generator)).exp()
     for number, group in enumerate(groups):
         width = sum(shape.layers[index].row_width for index in group)
         octaves = _deviation_octaves(width)
-        tensors[f"groups.{number}.basis"] = _orthogonal(width, generator, device)
+        tensors |= Basis.of(_orthogonal(width, generator, device)).tensors(number)
+        tensors[f"groups.{number}.edge_slope"] = torch.ones(1)
         tensors[f"groups.{number}.spreads"] = (INDICES_PER_OCTAVE * octaves).round().short()
         tensors[f"groups.{number}.importance"] = _importance(octaves.exp2(), generator)
 
@@ -92,20 +96,21 @@ def synthetic_cache(profile: Profile, layout: Layout, device: torch.device = _CP
     for number, group in enumerate(profile.info.groups):
         deviations = torch.from_numpy(sizes_of(profile.tensors[f"groups.{number}.spreads"].numpy())).to(device)
         coefficients = _unit_coefficients(words, len(deviations), generator) * deviations
-        weighted = coefficients @ tensor(f"groups.{number}.basis")
+        weighted = coefficients @ Basis.read(profile.tensors, number).rows(len(deviations), device)
         by_layer = weighted.split([layout.layers[index].row_width for index in group], 1)
         for index, part in zip(group, by_layer, strict=True):
-            rows = (part / tensor(f"layers.{index}.scales")) @ tensor(f"layers.{index}.axes")
+            axes = tensor(f"layers.{index}.axes")
+            rows = by_blocks(part / tensor(f"layers.{index}.scales"), axes.unflatten(0, (-1, axes.shape[1])))
             write_rows(rows + tensor(f"layers.{index}.mean"), cache.select(layers=[index]), profile.ropes)
     return cache
 
 
 def _orthogonal(size: int, generator: torch.Generator, device: torch.device) -> torch.Tensor:
-    """Dense, in float16 on the host. A Kronecker product, since one decomposition of this size takes long."""
+    """Dense. A Kronecker product, since one decomposition of this size takes long."""
     first = max(factor for factor in range(1, isqrt(size) + 1) if size % factor == 0)
     factors = [torch.linalg.qr(torch.randn(n, n, generator=generator))[0] for n in (first, size // first)]
     left, right = (factor.contiguous().to(device) for factor in factors)
-    return torch.kron(left, right).half().cpu()
+    return torch.kron(left, right)
 
 
 def _deviation_octaves(width: int) -> torch.Tensor:

@@ -6,9 +6,9 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM, Cache
 
+from kvcompress.codecs.transform.groups import plan_groups
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_home import load_profile
-from kvcompress.codecs.transform.statistics import plan_groups
 from kvcompress.connectors.transformers.caches import keeping_cache, read_layers
 from kvcompress.connectors.transformers.calibration.run import ensure_profile, profile_budget
 from kvcompress.connectors.transformers.calibration.texts import read_corpus

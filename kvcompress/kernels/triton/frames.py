@@ -24,6 +24,8 @@ FRAME = job_type(
     "live",
     ("worthwhile", "f8"),
     ("importance", "f8"),  # the log-scale offset of a token's step, for each step of its first probe
+    ("edges", "f8"),  # the same, for each unit of its nearness to the cache's edges
+    "end",  # of the cache
 )
 START = place_of(FRAME, "start")
 TOKENS = place_of(FRAME, "tokens")
@@ -44,4 +46,6 @@ LINK_WEIGHTS = place_of(FRAME, "link_weights")
 LIVE = place_of(FRAME, "live")
 WORTHWHILE = place_of(FRAME, "worthwhile")
 IMPORTANCE = place_of(FRAME, "importance")
+EDGES = place_of(FRAME, "edges")
+END = place_of(FRAME, "end")
 FRAME_LENGTH = place_of(FRAME)

@@ -7,9 +7,12 @@ import triton.language as tl
 from kvcompress.kernels.triton.frames import (
     BAND_SHIFTS,
     DEVIATIONS,
+    EDGES,
+    END,
     FRAME_LENGTH,
     IMPORTANCE,
     KEPT,
+    START,
     STRIPE_SHIFTS,
     TOKENS,
 )
@@ -25,11 +28,17 @@ def _choose_steps(
     dropped: tl.tensor,
     stride: tl.tensor,
     PROBES: tl.constexpr,
+    RECENT: tl.constexpr,
+    EARLY: tl.constexpr,
+    EARLY_OFFSET: tl.constexpr,
 ) -> None:
     index, token, probe = tl.program_id(0).to(tl.int64), tl.arange(0, 256), tl.arange(0, PROBES)[None, :]
     frame = frames + index * FRAME_LENGTH
     values = tl.load(probes + (index * 256 + token[:, None]) * stride + probe).to(tl.float32)
     wanted = tl.sum(tl.where(probe == 0, values, 0.0), 1) * real(frame, IMPORTANCE)
+    position = number(frame, START) + token
+    recency = 1 + RECENT / tl.maximum(number(frame, END) - position, 1).to(tl.float32)
+    wanted += tl.log(recency * (1 + EARLY / (position + EARLY_OFFSET).to(tl.float32))) * real(frame, EDGES)
     classes = tl.zeros([256], tl.int64)
     for below in tl.static_range(7):
         classes += (2 * wanted > tl.load(offsets + below) + tl.load(offsets + below + 1)).to(tl.int64)
@@ -39,15 +48,15 @@ def _choose_steps(
 
 
 def choose_steps(
-    frames: torch.Tensor, probes: torch.Tensor, offsets: torch.Tensor
+    frames: torch.Tensor, probes: torch.Tensor, offsets: torch.Tensor, **edges: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """From `[frames, 256, probes]` and the `[8]` step classes: `[frames, 256]` token records with their classes, and
-    `[frames]`, the largest of the tokens' mean squares of dropped coefficients.
+    `[frames]`, the largest of the tokens' mean squares of dropped coefficients. `edges` are the kernel's constants.
     """
     records = frames.new_empty((len(frames), 256))
     dropped = frames.new_empty(len(frames), dtype=torch.float32)
     arguments = frames, probes, offsets, records, dropped, probes.stride(1)
-    launch(_choose_steps, (len(frames),), *arguments, PROBES=probes.shape[2], num_warps=8)
+    launch(_choose_steps, (len(frames),), *arguments, PROBES=probes.shape[2], **edges, num_warps=8)
     return records, dropped
 
 

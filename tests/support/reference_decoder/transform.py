@@ -9,7 +9,7 @@ from safetensors import safe_open
 from support.reference_decoder.entropy import Table, integer_stream, joined, note, read_array, signed, two_ended_streams
 from support.reference_decoder.exact import lossless
 
-STEP_OFFSETS = (-26, -19, -12, -6, 0, 6, 12, 19)
+STEP_OFFSETS = {1: (-26, -19, -12, -6, 0, 6, 12, 19), 2: (-64, -44, -29, -18, -9, 0, 6, 12)}
 SHIFT_CLASSES = (-36, -20, -11, -5, 0, 6, 13, 22)
 
 
@@ -33,11 +33,14 @@ def transform(payload, parts, version, start, profile_path, seen):
     given = payload, tables, profile[f"groups.{group}.spreads"].astype(int), sinks, len(vectors), tokens - sinks
     sink_steps, sink_integers, coefficients = version_1(*given) if version == 1 else version_2(*given, seen)
 
-    y, columns = coefficients @ profile[f"groups.{group}.basis"].astype(float), []
+    note(seen, {"completion": coefficients[:, len(profile[f"groups.{group}.basis"]) :].any()})
+    y, columns = coefficients @ basis_of(profile, group, info["version"]), []
     for index in layers:
         mean, axes, scales = (profile[f"layers.{index}.{name}"].astype(float) for name in ("mean", "axes", "scales"))
         ours, y = np.split(y, [len(mean)], 1)
-        columns.append((ours / scales) @ axes + mean)
+        blocks = len(axes) // axes.shape[1]
+        by_block = zip(np.split(ours / scales, blocks, 1), np.split(axes, blocks), strict=True)
+        columns.append(np.concatenate([part @ block for part, block in by_block], 1) + mean)
     sink_rows = sink_integers * np.repeat(size(sink_steps), [width for _, width in vectors], 1)
     rows = np.concatenate([sink_rows, np.concatenate(columns, 1)])
 
@@ -48,6 +51,16 @@ def transform(payload, parts, version, start, profile_path, seen):
             rotate(vector, info["ropes"][which], start)
         heads[index, name].append(vector)
     return [np.stack(found) for found in heads.values()]
+
+
+def basis_of(profile, group, version):
+    rows = profile[f"groups.{group}.basis"].astype(float)
+    if version == 1:
+        return rows
+    stored, width = rows.shape
+    rows *= np.repeat(profile[f"groups.{group}.basis_scales"].astype(float), 64, 1)[:, :width]
+    y = rows / np.linalg.norm(rows, axis=1, keepdims=True) + np.eye(stored, width)
+    return np.concatenate([rows, np.eye(width)[stored:] - (np.linalg.inv(y[:, :stored]) @ y[:, stored:]).T @ y])
 
 
 def version_1(payload, tables, spreads, sinks, vectors, others):
@@ -65,7 +78,7 @@ def version_1(payload, tables, spreads, sinks, vectors, others):
     for ours in members:
         values, rest = np.split(rest, [width * len(ours)])
         integers[ours] = values.reshape(width, len(ours)).T
-    return sink_steps, sink_integers.reshape(sinks, width), coefficients_of(integers, step, step_classes, links)
+    return sink_steps, sink_integers.reshape(sinks, width), coefficients_of(integers, step, 1, step_classes, links)
 
 
 def version_2(payload, tables, spreads, sinks, vectors, others, seen):
@@ -92,7 +105,7 @@ def version_2(payload, tables, spreads, sinks, vectors, others, seen):
     note(seen, {"several streams": len(streams) > 1, "stripes in one stream": len(stripes) > len(streams)})
     note(seen, {"short last stripe": others > 32 and others % 32, "mingled stripes": any(np.diff(stripe_of) < 0)})
     note(seen, {"short last stream": len(streams) > 1 and len(stripes) % per_stream})
-    return sink_steps, sink_integers, coefficients_of(integers, step, step_classes, links)
+    return sink_steps, sink_integers, coefficients_of(integers, step, 2, step_classes, links)
 
 
 def size(index):
@@ -117,10 +130,10 @@ def read_tokens(payload, count):
     return described % 8, described // 8 % 8, [[next(links) for _ in range(byte // 64)] for byte in described]
 
 
-def coefficients_of(integers, step, step_classes, links):
+def coefficients_of(integers, step, version, step_classes, links):
     found = np.zeros_like(integers)
     for t, (step_class, ours) in enumerate(zip(step_classes, links, strict=True)):
-        found[t] = integers[t] * size(step + STEP_OFFSETS[step_class])
+        found[t] = integers[t] * size(step + STEP_OFFSETS[version][step_class])
         for distance, weight in ours:
             assert 0 < distance <= t
             found[t] += weight / 8 * found[t - distance]

@@ -75,6 +75,7 @@ class Resident:
             weights = torch.nn.functional.pad(weights.half(), (0, 0, 0, padded(kept) - kept))
             product = self._product(group, self._profile.group_shapes[group], weights, mean, whitening)
             product.job["importance"] = importance * OFFSET_PER_IMPORTANCE
+            product.job["edges"] = self._profile.edge_slope(group) * OFFSET_PER_IMPORTANCE
             return product
 
         def at_step() -> Product:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.transform.device.resident import Constants, Product
+from kvcompress.codecs.transform.edges import EARLY, EARLY_OFFSET, RECENT
 from kvcompress.codecs.transform.matrices import PROBES
 from kvcompress.codecs.transform.plan import Plan
 from kvcompress.codecs.transform.quantiser import MEAN_MAGNITUDE
@@ -104,7 +105,7 @@ class Slice:
         shifts = faults.new_zeros((len(jobs), MOST_STRIPES + len(band_starts(self._height))), dtype=torch.int8)
         sink_bytes = max((frame_shape(self._layouts[place])[2] for place in self._with_sink), default=0)
         sinks = faults.new_zeros((len(self._with_sink), padded(sink_bytes)), dtype=torch.uint8)
-        jobs["per_stream"] = [plan.per_stream for plan in plans]
+        jobs["per_stream"], jobs["end"] = [plan.per_stream for plan in plans], self._view.end
         jobs["stripe_shifts"] = addresses_of(shifts)
         jobs["band_shifts"] = jobs["stripe_shifts"] + MOST_STRIPES
         frames = upload_jobs(jobs, device)
@@ -118,7 +119,9 @@ class Slice:
             del rows
         probes, coefficients = products[..., :PROBES], products[..., PROBES:]
         with stage("steps and links", device):
-            records, dropped = choose_steps(frames, probes, constants.step_offsets)
+            records, dropped = choose_steps(
+                frames, probes, constants.step_offsets, RECENT=RECENT, EARLY=EARLY, EARLY_OFFSET=EARLY_OFFSET
+            )
             find_links(frames, coefficients, records)
         with stage("round", device):
             symbols, *sizes = round_predicted(frames, records, constants.step_sizes, coefficients, faults)

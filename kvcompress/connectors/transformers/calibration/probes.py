@@ -39,7 +39,8 @@ def sample_gradients(
 ) -> Iterator[KVCache]:
     """Gradients, with respect to the cache, of the log-probability of labels drawn from the model's predictions.
 
-    `cache` is this rank's part, and the gradients are whole. Raises `NoGradients` if the model cannot give them.
+    They are scaled to the energy of one label. `cache` is this rank's part, and the gradients are whole.
+    Raises `NoGradients` if the model cannot give them.
     """
     if torch.is_inference_mode_enabled():
         raise NoGradients("torch.inference_mode() is on")
@@ -53,7 +54,7 @@ def sample_gradients(
     if logp.isnan().any():
         raise InputError("the model gave NaN during calibration; try --dtype float32")
     for labels in torch.multinomial(logp.detach().exp().cpu(), draws, replacement=True, generator=generator).T:
-        chosen = torch.zeros_like(logp).scatter_(1, labels[:, None].to(logp.device), 1)
+        chosen = torch.zeros_like(logp).scatter_(1, labels[:, None].to(logp.device), len(logp) ** -0.5)
         with _as_no_gradients():
             found = iter(torch.autograd.grad(logp, flat, chosen, retain_graph=True))
         gradients = {index: {name: next(found) for name in named} for index, named in leaves.items()}

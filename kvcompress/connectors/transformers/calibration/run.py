@@ -14,6 +14,7 @@ from safetensors.torch import load, save
 
 from kvcompress.codecs.transform.checkpoint import Checkpoint, Tensors
 from kvcompress.codecs.transform.fitting import HeldBack, fit_profile
+from kvcompress.codecs.transform.groups import plan_groups
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_home import (
     ProfileLike,
@@ -25,7 +26,7 @@ from kvcompress.codecs.transform.profile_home import (
     without_state,
 )
 from kvcompress.codecs.transform.profile_info import Calibration
-from kvcompress.codecs.transform.statistics import Statistics, plan_groups
+from kvcompress.codecs.transform.statistics import Statistics
 from kvcompress.connectors.transformers.calibration.cases import CONTINUATION, QUESTIONS, QUOTES, Case, make_case
 from kvcompress.connectors.transformers.calibration.probes import NoGradients, hold_back, sample_gradients
 from kvcompress.connectors.transformers.calibration.texts import choose_texts
