@@ -52,7 +52,7 @@ def main() -> None:
     tensors = tuple(TensorLayout(name, "bfloat16", config.head_dim) for name in ("key", "value"))
     layer, layers = LayerLayout(0, 0, *[config.num_key_value_heads] * 2, tensors), config.num_hidden_layers
     groups = plan_groups(Layout(0, 0, layers, dict.fromkeys(range(layers), layer)), run.profile_budget(whole))
-    size = 2 * layer.row_width**2 * (layers + sum(len(group) ** 2 for group in groups))
+    size = layer.row_width**2 * sum(len(group) ** 2 for group in groups) / 2  # half of the components, in 8 bits
     weights = 2 * sum(weight.numel() for weight in whole.parameters())
     print(f"Whole model: {len(groups)} groups; a profile of {size / 1e9:.2f} GB, {size / weights:.2%} of the weights")
 

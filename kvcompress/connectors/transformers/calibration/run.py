@@ -51,6 +51,8 @@ class _Effort(NamedTuple):
 _FULL = _Effort(samples=78, sample_tokens=740, held_back=12)
 _QUICK = _Effort(samples=20, sample_tokens=512, held_back=3)
 _MIN_SAMPLE_TOKENS = 32
+# A wider group's components would fit only the samples.
+_TOKENS_PER_CHANNEL = 4
 # Answers are short, so one draw of their labels says less than one of the other probes'.
 _DRAWS = {CONTINUATION: 1, QUOTES: 1, QUESTIONS: 2}
 
@@ -84,7 +86,8 @@ def calibrate(
         sample_tokens = min(sample_tokens, length // 2)  # the rest is for the probe and the chat template
     require_writable_home(quick or kvtc)
     shape, ranks = _shape_of(model), placement_of(model).ranks
-    groups = plan_groups(shape, profile_budget(model), group_layers, kvtc)
+    widest = max(samples, _QUICK.samples) * max(sample_tokens, _QUICK.sample_tokens) // _TOKENS_PER_CHANNEL
+    groups = plan_groups(shape, profile_budget(model), group_layers, kvtc, widest)
 
     rng, held = random.Random(seed), min(effort.held_back, samples)
     chosen, given = choose_texts(
