@@ -81,20 +81,22 @@ def fit_profile(
     info = replace(info, curve=list(_curve(draft, steps, held_back, torch.device(device), checkpoint)))
     finest = preset_step(info, "fine") if info.has_presets else info.curve[0].step
     for number in range(len(groups)):
-        tensors |= _leading(draft, number, Plan.of(draft.spreads(number), index_of(finest)).kept, torch.device(device))
+        _truncate(tensors, number, Plan.of(draft.spreads(number), index_of(finest)).kept, torch.device(device))
     return Profile.create(info, tensors)
 
 
-def _leading(profile: Profile, group: int, count: int, device: torch.device) -> Tensors:
-    """The group's tensors that change when only so many components are stored."""
-    spreads = torch.tensor(profile.spreads(group))
+def _truncate(tensors: Tensors, group: int, count: int, device: torch.device) -> None:
+    """Leaves only so many of the group's components."""
+    spreads, whole = tensors[f"groups.{group}.spreads"].clone(), Basis.read(tensors, group)
     if count == len(spreads):
-        return {}
-    basis, signs = Basis.read(profile.tensors, group).leading(count, device)
+        return
+    basis, signs = whole.leading(count, device)
     # Each row of the completion is a mixture of the components that it replaces.
     spreads[count:] = index_of(float(np.square(sizes_of(spreads[count:].numpy()), dtype=np.float64).mean()) ** 0.5)
-    importance = profile.tensors[f"groups.{group}.importance"][:count] * signs
-    return basis.tensors(group) | {f"groups.{group}.spreads": spreads, f"groups.{group}.importance": importance}
+    importance = tensors[f"groups.{group}.importance"][:count] * signs
+    for name in whole.tensors(group):
+        del tensors[name]
+    tensors |= basis.tensors(group) | {f"groups.{group}.spreads": spreads, f"groups.{group}.importance": importance}
 
 
 def _one_bit_step(profile: Profile) -> int:

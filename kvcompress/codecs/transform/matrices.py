@@ -58,7 +58,7 @@ class NativeSynthesis(NamedTuple):
 
 def kept_at_least(count: int, width: int) -> int:
     """Matrices are made for whole eighths of a row's components, so that there are few of them."""
-    unit = -(-width // 256) * 32
+    unit = max(-(-width // 128) * 16, 32)
     return min(max(-(-count // unit), 1) * unit, width)
 
 
@@ -78,9 +78,9 @@ class Matrices:
         length = float(importance.norm().clamp_min(1e-30))
         means, whitenings, weights = [], [], []
         with torch.autocast(device.type, enabled=False):
-            duals = basis.duals(kept, device)
-            leading = duals[: len(importance)] if len(importance) <= kept else basis.duals(len(importance), device)
-            probes = importance[None] / length @ leading, _dropped_probes(basis.rows(kept, device), duals)
+            duals = basis.duals(rows := basis.rows(kept, device))
+            leading = duals if len(importance) <= kept else basis.duals(basis.rows(len(importance), device))
+            probes = importance[None] / length @ leading[: len(importance)], _dropped_probes(rows, duals)
             rows = torch.cat([*probes, duals])
             for columns, mean, axes, scales in self._layers(group, device):
                 weighting = axes * scales.view(len(axes), -1, 1)

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvcompress.codecs.entropy import MAX_SYMBOLS, TOTAL_FREQUENCY, Buffer, EntropyCoder
-from kvcompress.codecs.transform.basis import RUN
+from kvcompress.codecs.transform.basis import RUN, precise_count
 from kvcompress.codecs.transform.matrices import Columns, Matrices
 from kvcompress.codecs.transform.profile_file import FileTensors, file_contents
 from kvcompress.codecs.transform.profile_info import (
@@ -200,11 +200,14 @@ class Profile:
         if self.info.version == 1:
             return kinds | {"basis": (torch.float16, (width, width)), "importance": (torch.float32, (width,))}
         importance = self.tensors.get(f"groups.{number}.importance")
-        stored = 1 if importance is None else min(max(importance.numel(), 1), width)
+        precise = precise_count(width)
+        stored = min(max(0 if importance is None else importance.numel(), precise), width)
+        if stored > precise or f"groups.{number}.rough_basis" in self.tensors:
+            kinds["rough_basis"] = torch.int8, (stored - precise, width)
+            kinds["rough_scales"] = torch.float16, (stored - precise, -(-width // RUN))
         return kinds | {
             "importance": (torch.float32, (stored,)),
-            "basis": (torch.int8, (stored, width)),
-            "basis_scales": (torch.float16, (stored, -(-width // RUN))),
+            "basis": (torch.float16, (precise, width)),
             "edge_slope": (torch.float32, (1,)),
         }
 

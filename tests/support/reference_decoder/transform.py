@@ -33,8 +33,8 @@ def transform(payload, parts, version, start, profile_path, seen):
     given = payload, tables, profile[f"groups.{group}.spreads"].astype(int), sinks, len(vectors), tokens - sinks
     sink_steps, sink_integers, coefficients = version_1(*given) if version == 1 else version_2(*given, seen)
 
-    note(seen, {"completion": coefficients[:, len(profile[f"groups.{group}.basis"]) :].any()})
-    y, columns = coefficients @ basis_of(profile, group, info["version"]), []
+    note(seen, {"completion": coefficients[:, len(profile[f"groups.{group}.importance"]) :].any()})
+    y, columns = coefficients @ basis_of(profile, group), []
     for index in layers:
         mean, axes, scales = (profile[f"layers.{index}.{name}"].astype(float) for name in ("mean", "axes", "scales"))
         ours, y = np.split(y, [len(mean)], 1)
@@ -53,12 +53,12 @@ def transform(payload, parts, version, start, profile_path, seen):
     return [np.stack(found) for found in heads.values()]
 
 
-def basis_of(profile, group, version):
+def basis_of(profile, group):
     rows = profile[f"groups.{group}.basis"].astype(float)
-    if version == 1:
-        return rows
+    if (rough := profile.get(f"groups.{group}.rough_basis")) is not None:
+        scales = np.repeat(profile[f"groups.{group}.rough_scales"].astype(float), 64, 1)
+        rows = np.concatenate([rows, rough * scales[:, : rows.shape[1]]])
     stored, width = rows.shape
-    rows *= np.repeat(profile[f"groups.{group}.basis_scales"].astype(float), 64, 1)[:, :width]
     y = rows / np.linalg.norm(rows, axis=1, keepdims=True) + np.eye(stored, width)
     return np.concatenate([rows, np.eye(width)[stored:] - (np.linalg.inv(y[:, :stored]) @ y[:, stored:]).T @ y])
 
