@@ -55,8 +55,8 @@ class Basis(NamedTuple):
         """For some of its first `rows`: a token's products with these are its coefficients."""
         precise = len(self.precise)
         if precise < len(rows) == rows.shape[1]:
-            return torch.linalg.inv(rows).T  # a fine step would show that the rows are not quite orthogonal
-        duals = rows / rows.norm(dim=1, keepdim=True).square_().clamp_min_(1e-30)
+            return rows.inverse().T  # a fine step would show that the rows are not quite orthogonal
+        duals: torch.Tensor = rows / rows.norm(dim=1, keepdim=True).square_().clamp_min_(1e-30)
         # Or else the large first coefficients would leak into the others, through those rows' rounding.
         duals[precise:] -= duals[precise:] @ rows[:precise].T @ duals[:precise]
         return duals
@@ -75,6 +75,6 @@ def _completion(rows: torch.Tensor, count: int) -> torch.Tensor:
     """More orthonormal rows. A formula with no choices in it, so that every machine finds the same ones."""
     stored, reflector = len(rows), rows.clone()
     reflector.diagonal().add_(1)
-    others = -torch.linalg.solve(reflector[:, :stored], rows[:, stored : stored + count]).T @ reflector
+    others: torch.Tensor = -torch.linalg.solve(reflector[:, :stored], rows[:, stored : stored + count]).T @ reflector
     others.diagonal(stored).add_(1)
     return others

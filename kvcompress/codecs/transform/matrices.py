@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import sqrt
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -159,4 +160,4 @@ def _dropped_probes(rows: torch.Tensor, duals: torch.Tensor) -> torch.Tensor:
         return rows.new_zeros(PROBES - 1, width)
     noise = np.frombuffer(hashlib.shake_256(b"probes").digest((PROBES - 1) * width), np.int8).reshape(-1, width)
     signs = torch.from_numpy(np.where(noise < 0, -1, 1)).to(rows)
-    return (signs - signs @ rows.T @ duals) / (width - kept) ** 0.5
+    return (signs - signs @ rows.T @ duals) / sqrt(width - kept)
