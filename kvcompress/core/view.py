@@ -39,6 +39,7 @@ class KVView:
     """The positions, layers and heads of `layout`. This class can only be read, and only on the host."""
 
     device = _CPU
+    cache_end = 0  # if it is a slice of a longer cache
 
     def __init__(self, source: CacheSource) -> None:
         self.layout, self._source = source.layout, source

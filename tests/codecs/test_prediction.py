@@ -108,6 +108,15 @@ def test_a_caches_last_tokens_get_finer_steps_if_their_gradients_were_larger_and
     assert errors[-8:-2].mean() < errors[250:256].mean() / 8
     assert errors[250:256].mean() == pytest.approx(errors[300:400].mean(), rel=0.25)
 
+    whole = kvc.KVCache([kvc.Layer({"key": rows[None]})], range(770), model=MODEL)
+    with kvc.Store("memory://", "transform:step=0.5", profile=profile, queue_size="200kB") as in_slices:
+        in_slices.put(whole)
+        stored = in_slices.get(kvc.Namespace.of(whole.layout), whole.token_ids)
+    assert (
+        rms_error(stored, kvc.decompress(kvc.compress(whole, "transform:step=0.5", profile=profile), profile=profile))
+        == 0
+    )
+
 
 def test_a_token_that_turns_into_a_sink_gets_a_finer_step():
     def with_sinks(seed, *positions):

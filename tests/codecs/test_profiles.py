@@ -91,7 +91,7 @@ def test_only_a_sound_profile_with_the_expected_id_is_received(profile, home):
     assert not list((home / "profiles").iterdir())
     quick = synthetic_profile(quick=True)
     assert receive_profile(quick.id, quick.contents()[1]).id == quick.id
-    assert [path.name for path in home.glob("*/*")] == [f"{quick.id}.safetensors"]
+    assert [path.name for path in home.glob("*/*")] == [f"{quick.id}.v2.safetensors"]
     assert keep_profile(quick).parent.name == "quick-profiles"
 
 

@@ -67,11 +67,15 @@ def test_another_calibration_neither_takes_nor_removes_a_checkpoint(change, call
     assert calls["add"] == 3 + 4 and checkpoints(home) == left
 
 
-def test_a_checkpoint_that_was_cut_short_is_done_again(calls, tiny, tokenizer, home, caplog):
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_checkpoint_that_was_cut_short_or_zeroed_is_done_again(is_padded, calls, tiny, tokenizer, home, caplog):
     whole = kvc.calibrate(tiny, tokenizer, **SMALL)
     killed(calls, ("add", 3), tiny, tokenizer)
     (path,) = checkpoints(home)
-    os.truncate(path, path.stat().st_size // 2)
+    size = path.stat().st_size
+    os.truncate(path, size // 2)
+    if is_padded:
+        os.truncate(path, size)
     assert kvc.calibrate(tiny, tokenizer, **SMALL).id == whole.id
     assert calls["add"] == 3 + 4 and "cannot be read" in caplog.text
 

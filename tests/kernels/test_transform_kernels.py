@@ -96,6 +96,20 @@ def test_tokens_near_the_caches_edges_get_the_hosts_steps(device, start):
     assert classes[0].tolist() == classes[1].tolist() and classes[0][-1] < classes[0][20] < 5
 
 
+def test_a_large_token_gets_no_finer_step_than_its_integers_allow(device):
+    plain = family("latent").profile
+    profile = kvc.Profile.create(plain.info, plain.tensors | {"groups.0.edge_slope": torch.tensor([9.0])})
+    cache = family("latent").cache(9, torch.float32, start=1)
+    for tensor in cache.parts():
+        tensor[:, 8] *= 2000
+    codec = codec_for(cache.layout, "transform:step=1", profile)
+    with device.kernels():
+        (ours,) = codec.encode_batch(DenseView(cache.to_device(device.name)), [cache.layout])
+    for payload in (b"".join(ours), codec.encode(cache)):
+        *others, large = Side.read(memoryview(payload), cache.layout)[0].tokens["step_class"]
+        assert set(others) == {0} and large > 1
+
+
 @pytest.mark.parametrize("position", [0, 5])
 def test_nan_is_refused_and_huge_values_are_kept(device, position):
     cache, codec = family("latent").cache(9, torch.float32), codec_of("latent")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -116,10 +117,10 @@ def assert_refused_as_newer(result):
 
 @each_tier
 @each_codec
-def test_the_release_misses_a_new_entry_and_leaves_it_alone(kind, codec, url_of, release, profile):
+def test_the_release_misses_a_new_entry_and_leaves_it_alone(kind, codec, url_of, release):
     # The two sides give one prompt different values, so that a hit shows whose entries it came from.
     url, ours, theirs = url_of(kind, codec=codec), cache_for(tokens(600)), cache_for(tokens(600), shift=1)
-    keep_profile(profile)
+    keep_profile(kvc.Profile.load(Path(__file__).parents[1] / "golden" / "v1" / "profile.safetensors"))
     put(url, ours)
     written = values_in(url)
     entries = entries_of(written)
@@ -135,6 +136,14 @@ def test_the_release_misses_a_new_entry_and_leaves_it_alone(kind, codec, url_of,
     hit, loaded = get(url, ours)
     assert_restores(hit, ours, codec)
     assert loaded == sum(map(len, entries.values()))
+
+
+def test_the_release_passes_over_a_new_profile_in_a_data_folder_that_both_use(url_of, release, profile, home):
+    url, cache = url_of("disk", codec=LOSSY), cache_for(tokens(300))
+    keep_profile(profile)
+    put(url, cache)
+    release.set_home(home)
+    assert release.get(url, cache) is None
 
 
 @each_tier

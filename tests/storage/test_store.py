@@ -177,7 +177,7 @@ def test_a_second_machine_gets_the_profile_from_the_store(kind, url_of, profile,
     monkeypatch.setenv("KVCOMPRESS_HOME", str(tmp_path / "other-machine"))
     with kvc.Store(url, timeout=20) as store:
         assert store.get(NAMESPACE, tokens(300, 29)).tokens == 300
-    assert (tmp_path / "other-machine" / "profiles" / f"{profile.id}.safetensors").is_file()
+    assert (tmp_path / "other-machine" / "profiles" / f"{profile.id}.v2.safetensors").is_file()
 
 
 def test_the_newest_profile_wins_wherever_it_is(url_of, profile, home):

@@ -213,7 +213,7 @@ def test_it_moves_a_few_parts_at_a_time_and_straight_to_the_data_folder(url_of, 
         assert hit(store) == 300
     assert max(sent) == max(fetched)[0] == 4 and sum(sent) == len(parts_of(profile)) > 8
     assert fetched[-1][1] > profile.nbytes / 2
-    assert [path.name for path in (home / "profiles").iterdir()] == [f"{profile.id}.safetensors"]
+    assert [path.name for path in (home / "profiles").iterdir()] == [f"{profile.id}.v2.safetensors"]
 
 
 def test_a_lost_part_costs_no_fetch_and_is_all_that_a_writer_sends_again(url, profile, clock, caplog, monkeypatch):

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import xxhash
 
 from kvcompress.codecs.transform.profile_file import FileTensors, file_contents
-from kvcompress.core.errors import FormatError
+from kvcompress.core.errors import DamagedProfileError, FormatError
 from kvcompress.core.files import whole_output
 from kvcompress.core.progress import log
+from kvcompress.core.tensors import bytes_of
 
 Tensors = dict[str, torch.Tensor]
 # Collective: the least of the ranks' numbers.
@@ -20,7 +22,7 @@ Least = Callable[[int], int]
 _LEAST_INTERVAL = 60.0
 # The sums take gigabytes, so writing them waits this many times as long as it last took.
 _WORK_PER_WRITE = 20
-_SUMS = "sums-"
+_SUMS, _CHECKSUM = "sums-", "checksum"
 
 
 class Checkpoint:
@@ -73,16 +75,20 @@ class Checkpoint:
         found = None
         if self._folder and (path := self._folder / name).exists():
             try:
-                stored = ((key.rpartition("@"), tensor) for key, tensor in FileTensors(path).items())
+                tensors = dict(FileTensors(path))
+                if not tensors.pop(_CHECKSUM, torch.zeros(0).byte()).equal(_checksum(tensors)):
+                    raise FormatError("it does not match its checksum")
+                stored = ((key.rpartition("@"), tensor) for key, tensor in tensors.items())
                 found = {key: tensor.to(device) for (key, _, device), tensor in stored}
-            except (FormatError, OSError) as error:
+            except (DamagedProfileError, FormatError, OSError) as error:
                 log.warning("The checkpoint %s cannot be read, so its work is done again: %s", path, error)
         return found if not together or self._least(found is not None) else None
 
     def _write(self, name: str, tensors: Tensors) -> bool:
         if self._folder is None:
             return False
-        _, pieces = file_contents({f"{key}@{tensor.device}": tensor for key, tensor in tensors.items()}, {})
+        named = {f"{key}@{tensor.device}": tensor for key, tensor in tensors.items()}
+        _, pieces = file_contents(named | {_CHECKSUM: _checksum(named)}, {})
         try:
             with whole_output(self._folder / name) as staged, staged.open("wb") as file:
                 file.writelines(pieces)
@@ -92,3 +98,10 @@ class Checkpoint:
             self._has_warned = True
             return False
         return True
+
+
+def _checksum(tensors: Tensors) -> torch.Tensor:
+    digest = xxhash.xxh3_64()
+    for name in sorted(tensors):
+        digest.update(bytes_of(tensors[name].cpu()))
+    return torch.tensor(list(digest.digest()), dtype=torch.uint8)

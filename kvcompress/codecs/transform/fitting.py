@@ -15,6 +15,7 @@ from kvcompress.codecs.transform.analysis import analyse
 from kvcompress.codecs.transform.basis import Basis
 from kvcompress.codecs.transform.checkpoint import Checkpoint, Tensors
 from kvcompress.codecs.transform.codec import PRESET_KL, TransformCodec, TransformSettings, preset_step
+from kvcompress.codecs.transform.matrices import kept_at_least
 from kvcompress.codecs.transform.plan import Plan
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.codecs.transform.profile_info import VERSION, Calibration, CurvePoint, ProfileInfo
@@ -39,6 +40,8 @@ from kvcompress.core.view import DenseView
 _CURVE_OCTAVES = (-0.5, 0.5, 1.5, 2.5, 3.5)
 # It goes on, for as many octaves as this, until it has passed every preset.
 _MORE_OCTAVES = 2
+# Of the components. The finest preset hardly uses later ones.
+_MOST_STORED = 5 / 8
 # Tables are shared by all components, so a few caches fill them.
 _CACHES_FOR_TABLES = 3
 
@@ -81,7 +84,9 @@ def fit_profile(
     info = replace(info, curve=list(_curve(draft, steps, held_back, torch.device(device), checkpoint)))
     finest = preset_step(info, "fine") if info.has_presets else info.curve[0].step
     for number in range(len(groups)):
-        _truncate(tensors, number, Plan.of(draft.spreads(number), index_of(finest)).kept, torch.device(device))
+        spreads = draft.spreads(number)
+        most = kept_at_least(int(_MOST_STORED * len(spreads)), len(spreads))
+        _truncate(tensors, number, min(Plan.of(spreads, index_of(finest)).kept, most), torch.device(device))
     return Profile.create(info, tensors)
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.transform import hub
 from kvcompress.codecs.transform.profile import Profile
-from kvcompress.codecs.transform.profile_info import ProfileHeader, read_profile_header, verify_profile
+from kvcompress.codecs.transform.profile_info import VERSION, ProfileHeader, read_profile_header, verify_profile
 from kvcompress.core.errors import FormatError, ProfileError, UnsupportedError
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import Layout, ModelId
@@ -76,7 +76,12 @@ def require_id(profile: Profile, profile_id: str) -> Profile:
 
 
 def _new_path(profile: Profile) -> Path:
-    return profile_folder(not profile.info.calibration.is_full) / f"{profile.id}.safetensors"
+    return profile_folder(not profile.info.calibration.is_full) / _file_name(profile.id, profile.info.version)
+
+
+def _file_name(profile_id: str, version: int) -> str:
+    """A program that knows only version 1 fails on a newer profile that it finds by name."""
+    return f"{profile_id}.safetensors" if version == 1 else f"{profile_id}.v{version}.safetensors"
 
 
 def _holds(path: Path, profile_id: str) -> bool:
@@ -95,7 +100,8 @@ def is_profile_id(text: str) -> bool:
 def kept_path(profile_id: str) -> Path | None:
     if not is_profile_id(profile_id):  # ids come from files, and must not name other paths
         return None
-    paths = (profile_folder(quick) / f"{profile_id}.safetensors" for quick in (False, True))
+    names = [_file_name(profile_id, version) for version in range(VERSION, 0, -1)]
+    paths = (profile_folder(quick) / name for quick in (False, True) for name in names)
     copied_in = (path for quick in (False, True) for path, header in _kept(quick) if header.id == profile_id)
     return next(chain(filter(Path.is_file, paths), copied_in), None)
 

@@ -9,7 +9,15 @@ from kvcompress.codecs.entropy import Runs
 from kvcompress.codecs.transform.analysis import Analysed, Floats
 from kvcompress.codecs.transform.plan import Plan
 from kvcompress.codecs.transform.prediction import find_links
-from kvcompress.codecs.transform.side import STRIPE_TOKENS, TOKEN, Side, band_starts, stripe_sizes, token_steps
+from kvcompress.codecs.transform.side import (
+    STEP_OFFSETS,
+    STRIPE_TOKENS,
+    TOKEN,
+    Side,
+    band_starts,
+    stripe_sizes,
+    token_steps,
+)
 from kvcompress.codecs.transform.sink import pack_sink
 from kvcompress.codecs.transform.tables import INDICES_PER_OCTAVE, deviations_in_steps, size_of, sizes_of
 from kvcompress.kernels import _native
@@ -23,6 +31,8 @@ _HALF_LIVE = 0.15
 # In steps. The transform's 16-bit numbers err in proportion to a token's size, and beyond this by many steps.
 _LARGEST_COEFFICIENT = 2**16
 _LARGEST_INTEGER = 2**15
+# A token gets no finer step than keeps its first coefficients within so many, or else its whole frame would be exact.
+PEAK_COMPONENTS, LARGEST_PEAK = 16, 2**13
 
 
 class Quantised(NamedTuple):
@@ -53,7 +63,10 @@ def quantise(analysed: Analysed, plan: Plan, spreads: NDArray[np.int16], widths:
     symbols = np.empty(coefficients.shape, np.int32)
     token_sizes = np.empty(len(symbols), np.float32)
     component_sizes = np.empty(plan.kept, np.float32)
-    steps, weights = token_steps(plan.step, analysed.step_classes), size_weights(deviations)
+    peaks = np.abs(coefficients[:, :PEAK_COMPONENTS]).max(1, keepdims=True)
+    too_fine = (peaks > LARGEST_PEAK * sizes_of(plan.step + STEP_OFFSETS[STEP_OFFSETS < 0])).sum(1)
+    classes = np.maximum(analysed.step_classes, too_fine).astype(np.uint8)
+    steps, weights = token_steps(plan.step, classes), size_weights(deviations)
     _native.round_predicted(kernel, coefficients, steps, *links, weights, symbols, token_sizes, component_sizes)
     if not _is_within(symbols, _LARGEST_INTEGER):
         return None
@@ -68,7 +81,7 @@ def quantise(analysed: Analysed, plan: Plan, spreads: NDArray[np.int16], widths:
         _native.copy_values(kernel, ours[None], target.T[None])
 
     tokens = np.empty(len(order), TOKEN)
-    tokens["step_class"], tokens["place"] = analysed.step_classes, np.argsort(order)
+    tokens["step_class"], tokens["place"] = classes, np.argsort(order)
     tokens["sources"], tokens["weights"] = links
     shifts = _shifts(token_sizes, stripes, component_sizes / deviations)
     return Quantised(Side(plan.step, plan.kept, plan.per_stream, sink, *shifts, tokens), values)

@@ -31,6 +31,8 @@ def _choose_steps(
     RECENT: tl.constexpr,
     EARLY: tl.constexpr,
     EARLY_OFFSET: tl.constexpr,
+    PEAK_COMPONENTS: tl.constexpr,
+    LARGEST_PEAK: tl.constexpr,
 ) -> None:
     index, token, probe = tl.program_id(0).to(tl.int64), tl.arange(0, 256), tl.arange(0, PROBES)[None, :]
     frame = frames + index * FRAME_LENGTH
@@ -39,24 +41,29 @@ def _choose_steps(
     position = number(frame, START) + token
     recency = 1 + RECENT / tl.maximum(number(frame, END) - position, 1).to(tl.float32)
     wanted += tl.log(recency * (1 + EARLY / (position + EARLY_OFFSET).to(tl.float32))) * real(frame, EDGES)
+    first = PROBES + tl.arange(0, PEAK_COMPONENTS)[None, :]
+    peaks = tl.max(tl.abs(tl.load(probes + (index * 256 + token[:, None]) * stride + first).to(tl.float32)), 1)
     classes = tl.zeros([256], tl.int64)
     for below in tl.static_range(7):
-        classes += (2 * wanted > tl.load(offsets + below) + tl.load(offsets + below + 1)).to(tl.int64)
+        offset = tl.load(offsets + below)
+        is_too_fine = peaks * tl.where(offset < 0, 1.0, 0.0) > LARGEST_PEAK * tl.exp2(offset / 16)
+        classes += ((2 * wanted > offset + tl.load(offsets + below + 1)) | is_too_fine).to(tl.int64)
     tl.store(records + index * 256 + token, classes)
     squares = tl.sum(tl.where(probe == 0, 0.0, values * values), 1) / (PROBES - 1)
     tl.store(dropped + index, tl.max(tl.where(squares < 1e30, squares, 1e30), 0))
 
 
 def choose_steps(
-    frames: torch.Tensor, probes: torch.Tensor, offsets: torch.Tensor, **edges: int
+    frames: torch.Tensor, probes: torch.Tensor, offsets: torch.Tensor, **constants: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """From `[frames, 256, probes]` and the `[8]` step classes: `[frames, 256]` token records with their classes, and
-    `[frames]`, the largest of the tokens' mean squares of dropped coefficients. `edges` are the kernel's constants.
+    """From `[frames, 256, probes]`, which the coefficients follow in memory, and the `[8]` step classes:
+    `[frames, 256]` token records with their classes, and `[frames]`, the largest of the tokens' mean squares of dropped
+    coefficients. `constants` are the kernel's.
     """
     records = frames.new_empty((len(frames), 256))
     dropped = frames.new_empty(len(frames), dtype=torch.float32)
     arguments = frames, probes, offsets, records, dropped, probes.stride(1)
-    launch(_choose_steps, (len(frames),), *arguments, PROBES=probes.shape[2], **edges, num_warps=8)
+    launch(_choose_steps, (len(frames),), *arguments, PROBES=probes.shape[2], **constants, num_warps=8)
     return records, dropped
 
 

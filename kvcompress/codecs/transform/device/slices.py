@@ -13,7 +13,7 @@ from kvcompress.codecs.transform.device.resident import Constants, Product
 from kvcompress.codecs.transform.edges import EARLY, EARLY_OFFSET, RECENT
 from kvcompress.codecs.transform.matrices import PROBES
 from kvcompress.codecs.transform.plan import Plan
-from kvcompress.codecs.transform.quantiser import MEAN_MAGNITUDE
+from kvcompress.codecs.transform.quantiser import LARGEST_PEAK, MEAN_MAGNITUDE, PEAK_COMPONENTS
 from kvcompress.codecs.transform.rows import sink_count
 from kvcompress.codecs.transform.side import (
     FRAME_TOKENS,
@@ -40,6 +40,14 @@ from kvcompress.runtime.stages import stage
 
 # Pinned memory for the streams: this many times what the profile expects, and a bit for each coefficient.
 _DOWNLOAD_MARGIN = 3
+
+_STEP_RULES = {
+    "RECENT": RECENT,
+    "EARLY": EARLY,
+    "EARLY_OFFSET": EARLY_OFFSET,
+    "PEAK_COMPONENTS": PEAK_COMPONENTS,
+    "LARGEST_PEAK": LARGEST_PEAK,
+}
 
 
 def decoding_scratch(kept: int, columns: int, payload_bytes: int) -> int:
@@ -100,12 +108,12 @@ class Slice:
         del memory
         return downloaded(self._faults)
 
-    def encode(self, plans: Sequence[Plan]) -> "Encoded":
+    def encode(self, plans: Sequence[Plan], end: int) -> "Encoded":
         device, jobs, faults, constants = self._device, self._jobs, self._faults, self._constants
         shifts = faults.new_zeros((len(jobs), MOST_STRIPES + len(band_starts(self._height))), dtype=torch.int8)
         sink_bytes = max((frame_shape(self._layouts[place])[2] for place in self._with_sink), default=0)
         sinks = faults.new_zeros((len(self._with_sink), padded(sink_bytes)), dtype=torch.uint8)
-        jobs["per_stream"], jobs["end"] = [plan.per_stream for plan in plans], self._view.end
+        jobs["per_stream"], jobs["end"] = [plan.per_stream for plan in plans], end
         jobs["stripe_shifts"] = addresses_of(shifts)
         jobs["band_shifts"] = jobs["stripe_shifts"] + MOST_STRIPES
         frames = upload_jobs(jobs, device)
@@ -119,9 +127,7 @@ class Slice:
             del rows
         probes, coefficients = products[..., :PROBES], products[..., PROBES:]
         with stage("steps and links", device):
-            records, dropped = choose_steps(
-                frames, probes, constants.step_offsets, RECENT=RECENT, EARLY=EARLY, EARLY_OFFSET=EARLY_OFFSET
-            )
+            records, dropped = choose_steps(frames, probes, constants.step_offsets, **_STEP_RULES)
             find_links(frames, coefficients, records)
         with stage("round", device):
             symbols, *sizes = round_predicted(frames, records, constants.step_sizes, coefficients, faults)

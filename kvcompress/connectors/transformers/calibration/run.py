@@ -25,7 +25,7 @@ from kvcompress.codecs.transform.profile_home import (
     require_writable_home,
     without_state,
 )
-from kvcompress.codecs.transform.profile_info import Calibration
+from kvcompress.codecs.transform.profile_info import VERSION, Calibration
 from kvcompress.codecs.transform.statistics import Statistics
 from kvcompress.connectors.transformers.calibration.cases import CONTINUATION, QUESTIONS, QUOTES, Case, make_case
 from kvcompress.connectors.transformers.calibration.probes import NoGradients, hold_back, sample_gradients
@@ -105,7 +105,7 @@ def calibrate(
 
     # Each rank sums and fits only its share of the groups.
     statistics = Statistics(shape, groups, probe_ropes(model), range(ranks.rank, len(groups), ranks.size))
-    checkpoint = _checkpoint_for(model, cases, held_cases, groups, seed, kvtc)
+    checkpoint = _checkpoint_for(model, VERSION, cases, held_cases, groups, seed, kvtc)
     with evaluating(model):
         tokens = _read(model, cases, statistics, not kvtc, seed, checkpoint)
         held_back = [_hold_back(model, case) for case in held_cases]
@@ -139,6 +139,8 @@ def _read(
         log.info("Going on from a checkpoint, after %d of %d samples.", done, len(cases))
         statistics.restore(kept)
         generator.set_state(kept["generator"])
+        if weighted and not kept["weighted"]:
+            log.warning("That run had no gradients, so neither has this. Delete calibrations/ to begin again.")
         tokens, weighted = int(kept["tokens"]), bool(kept["weighted"])
 
     def sums() -> Tensors:
