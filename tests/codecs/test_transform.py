@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -59,7 +61,7 @@ def test_presets_trade_size_for_the_error_that_they_name(profile):
 
 @pytest.mark.parametrize(
     ("preset", "step", "warning"),
-    [("fine", 0.0735, "down to 0.005"), ("default", 0.12, None), ("tiny", 0.2, "up to 0.02")],
+    [("fine", 0.0548, "down to 0.005"), ("small", 0.158, None), ("tiny", 0.2, "up to 0.02")],
 )
 def test_a_preset_off_the_curve_warns_once(profile, caplog, preset, step, warning):
     curve = [CurvePoint(step=0.1, kl=0.005, ratio=10), CurvePoint(step=0.2, kl=0.02, ratio=20)]
@@ -68,6 +70,12 @@ def test_a_preset_off_the_curve_warns_once(profile, caplog, preset, step, warnin
         codec = codec_for(profile.shape, f"transform:{preset}", profile)
         assert codec.settings.step == pytest.approx(step, rel=0.05)
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+def test_a_released_profile_keeps_its_presets_steps():
+    released = kvc.Profile.load(Path(__file__).parents[1] / "golden" / "v1" / "profile.safetensors")
+    specs = [codec_for(released.shape, f"transform:{preset}", released).spec for preset in ("fine", "default")]
+    assert specs == ["transform:step=0.522", "transform:step=0.878"]
 
 
 @pytest.mark.parametrize("scale", [30, 3000])

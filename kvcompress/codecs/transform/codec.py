@@ -34,10 +34,11 @@ from kvcompress.kernels import _native
 from kvcompress.kernels.cpu import active_kernel, multiplies_natively
 from kvcompress.runtime.device import Workspace
 
-# The KL that each preset stays under on ordinary text, in nats per token.
+# The KL that each preset aims to stay under, in nats per token.
 PRESET_KL = {"fine": 0.003, "default": 0.008, "small": 0.025, "tiny": 0.07}
-# The curve is measured on a dozen texts, and other text differs, so a preset aims this much lower.
-_MARGIN = 0.9
+# The curve is the median probe's, and the hardest kinds of text have about twice its KL. By the profile's version:
+# the first keeps its steps, which its stored entries are named by.
+_MARGINS = {1: 0.9, 2: 0.5}
 
 _MIN_STEP, _MAX_STEP = 1e-12, 1e6
 _STEPS = range(index_of(_MIN_STEP) + 1, index_of(_MAX_STEP))
@@ -220,11 +221,11 @@ class _Version1(DirectCodec):
 
 
 def preset_step(info: ProfileInfo, preset: str) -> float:
-    return info.step_for_kl(_MARGIN * PRESET_KL[preset])
+    return info.step_for_kl(_MARGINS[info.version] * PRESET_KL[preset])
 
 
 def _checked_step(profile: Profile, preset: str) -> float:
-    aim = _MARGIN * PRESET_KL[preset]
+    aim = _MARGINS[profile.info.version] * PRESET_KL[preset]
     step, measured = preset_step(profile.info, preset), [point.kl for point in profile.info.curve if point.kl]
     off_curve = f"transform:{preset} aims at a KL of {PRESET_KL[preset]}, but profile {profile.id} was measured only"
     if aim < min(measured):

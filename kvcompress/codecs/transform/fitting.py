@@ -41,7 +41,7 @@ _CURVE_OCTAVES = (-0.5, 0.5, 1.5, 2.5, 3.5)
 # It goes on, for as many octaves as this, until it has passed every preset.
 _MORE_OCTAVES = 2
 # Of the components. The finest preset hardly uses later ones.
-_MOST_STORED = 5 / 8
+_MOST_STORED = 1 / 2
 # Tables are shared by all components, so a few caches fill them.
 _CACHES_FOR_TABLES = 3
 

@@ -161,6 +161,8 @@ class Profile:
 
     def _check_structure(self) -> None:
         info, layers = self.info, self.shape.layers
+        if info.version < 1:
+            raise FormatError("its version is impossible")
         if sorted(index for group in info.groups for index in group) != list(layers):
             raise FormatError("its groups do not match its layers")
         if not all(group and group == sorted(group) for group in info.groups):

@@ -23,11 +23,11 @@ SYNTHETIC_MODEL = ModelId("synthetic", "kvcompress-bench-synthetic")
 
 # The default preset comes out at a step of 1.
 _CURVE = [
-    CurvePoint(step=0.25, kl=0.00045, ratio=10.8),
-    CurvePoint(step=0.5, kl=0.0018, ratio=16.8),
-    CurvePoint(step=1, kl=0.0072, ratio=27.6),
-    CurvePoint(step=2, kl=0.0288, ratio=48.5),
-    CurvePoint(step=4, kl=0.1152, ratio=91),
+    CurvePoint(step=0.25, kl=0.00025, ratio=10.8),
+    CurvePoint(step=0.5, kl=0.001, ratio=16.8),
+    CurvePoint(step=1, kl=0.004, ratio=27.6),
+    CurvePoint(step=2, kl=0.016, ratio=48.5),
+    CurvePoint(step=4, kl=0.064, ratio=91),
 ]
 # Standard deviations fall as a power of the component's rank at first, and then exponentially.
 _POWER = 0.72
