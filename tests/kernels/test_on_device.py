@@ -72,7 +72,9 @@ def test_blocks_are_saved_and_loaded_by_the_kernels_with_what_was_prepared(devic
 
 def test_a_long_prompt_goes_in_slices_that_give_the_same_bytes(device, fresh_profile, monkeypatch, waits):
     cache, sizes, original = correlated_cache(12).to_device(device.name), [], slices.Slice.encode
-    monkeypatch.setattr(slices.Slice, "encode", lambda work, plans: sizes.append(len(plans)) or original(work, plans))
+    monkeypatch.setattr(
+        slices.Slice, "encode", lambda work, *given: sizes.append(len(given[0])) or original(work, *given)
+    )
     with device.kernels():
         whole = kvc.compress(cache, LOSSY, profile=fresh_profile, frame_tokens=6)
         runtime.workspace_for(cache.device).limit = 4 * slices.encoding_scratch(96, 64)

@@ -33,7 +33,7 @@ _CURVE = [
 _POWER = 0.72
 _TAIL_OCTAVES = 4.4
 _FLAT_SHARE = 0.0005
-_LEVEL_OCTAVES = -1.97
+_LEVEL_OCTAVES = -2.4
 
 # Shares of a token's variance: what its word always brings, and what it has in common with the token before.
 _WORD_SHARE = 0.35
