@@ -101,6 +101,14 @@ class Codec(ABC):
         """Fills `target`, which has the block's positions and dtypes, and some of its layers and heads."""
         target.write(self.decode(payload, layout, target.device))
 
+    def shortened(self, payload: memoryview, layout: Layout, end: int) -> list[Buffer]:
+        """The payload of the block's positions before `end`. Override it if encoding again would add to the loss."""
+        from kvcompress.core.cache import KVCache
+
+        block = KVCache.empty(layout)
+        self.decode_into(payload, layout, block)
+        return self.encode_pieces(block.select(end=end))
+
     def encode_batch(self, view: KVView, chunks: Iterable[Layout]) -> Iterator[list[Buffer]]:
         """`encode_pieces` for each of some selections from the view's layout, in order."""
         from kvcompress.codecs.framewise import encode_each

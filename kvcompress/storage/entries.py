@@ -66,13 +66,26 @@ def open_entry(key: str, value: Value, *, is_verified: bool = False) -> list[Fra
     return [Frame.open(record, is_verified=is_verified) for record in rest]
 
 
+def pack_fork(key: str, end: int, names: Sequence[bytes]) -> bytes:
+    return pack_record(_ENTRY_TAG, (key, (end, names)), version=2)
+
+
+def open_fork(key: str, value: Value) -> tuple[int, list[bytes]]:
+    """The end of the entries that it leads to, and their prompt's hashes."""
+    return _open_named(_ENTRY_TAG, key, value, tuple[int, list[bytes]])[0]
+
+
 def pack_pinned(key: str, facts: object, payload: Buffer = b"") -> bytes:
     return pack_record(_PINNED_TAG, (key, facts), payload)
 
 
 def open_pinned(key: str, value: Value, facts_type: type[Facts]) -> tuple[Facts, memoryview]:
+    return _open_named(_PINNED_TAG, key, value, facts_type)
+
+
+def _open_named(tag: bytes, key: str, value: Value, facts_type: type[Facts]) -> tuple[Facts, memoryview]:
     record = _first(next(split_records(value), None))
-    (named, facts), payload = record.open(_PINNED_TAG, tuple[str, facts_type])  # type: ignore[valid-type]
+    (named, facts), payload = record.open(tag, tuple[str, facts_type])  # type: ignore[valid-type]
     if named != key or len(record.data) != len(value):
         raise FormatError("it belongs under another key, or other bytes follow it")
     return facts, payload

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvcompress.codecs.base import Codec
 from kvcompress.codecs.frame_header import Frame, StoredRepresentation
-from kvcompress.codecs.frames import EXACT, representation_of
+from kvcompress.codecs.frames import EXACT, decode_frame, representation_of
 from kvcompress.codecs.on_device import DeviceCodec
 from kvcompress.codecs.raw import RawCodec
 from kvcompress.codecs.records import VERSION
@@ -84,7 +84,7 @@ class Format(Naming):
 
     def __init__(self, codec: Codec, derived: bool, shape: Layout, version: int) -> None:
         self.is_outdated = version < codec.format_version
-        codec = codec.for_format(version)
+        self._current, codec = codec, codec.for_format(version)
         if codec.exact_tokens:
             raise UsageError(f"a store cannot use {codec.spec}: prompts share its entries, so no tokens are the last")
         self.codec, self.derived, self.lossy = codec, derived, derived or codec.lossy
@@ -164,6 +164,25 @@ class Format(Naming):
         ):
             return BARE + len(value) - len(first.payload)
         return VERIFIED
+
+    def cut(self, frames: Sequence[Frame], end: int) -> list[Frame]:
+        """With nothing of the positions from `end` on."""
+        return [
+            frame if frame.layout.end <= end else self._shortened(frame, end)
+            for frame in frames
+            if frame.layout.start < end or not frame.layout.tokens
+        ]
+
+    def _shortened(self, frame: Frame, end: int) -> Frame:
+        codec, representation = self._current, frame.representation
+        if representation.version == codec.format_version:
+            pieces = codec.shortened(frame.payload, frame.layout, end)
+        else:
+            block = decode_frame(frame, codec.for_format(representation.version))
+            pieces = codec.encode_pieces(block.select(end=end))
+        payload = memoryview(b"".join(pieces))
+        representation = replace(representation, version=codec.format_version)
+        return Frame(representation, frame.layout.select(end=end), payload, len(payload))
 
     def _remember(self, chunk: Chunk) -> list[Layout]:
         if len(self._whole) >= _MOST_REMEMBERED_CHUNKS:

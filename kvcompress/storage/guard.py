@@ -83,6 +83,10 @@ class GuardedTier:
     def get(self, keys: Sequence[str], expected_bytes: int = 0) -> list[Value | None]:
         return self._read(lambda: self._tier.get(keys), len(keys), expected_bytes)
 
+    def peek(self, key: str) -> Value | None:
+        """A small value that a lookup needs. It counts as part of that, and not as a read."""
+        return (self._call("sizes", lambda: self._tier.get([key]), self._work([key])) or [None])[0]
+
     def fetch(
         self, keys: Sequence[str], sizes: Sequence[int], into: "GuardedTier | None" = None
     ) -> tuple[Sequence[Value | None], list[int]]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -17,7 +18,13 @@ from kvcompress.core.layout import LayerLayout, Layout, ModelId
 from kvcompress.storage.tier import PINNED
 
 ENTRY_TOKENS = 256
+FORK_TOKENS = 32
 MARKER = "marker"  # in place of a representation's tag, which always has a dash
+FORK_SUFFIX = f".{MARKER}.l{FORK_TOKENS}"
+
+# A medium's placeholders each carry 31 bits of its hash, so fewer than this cannot tell it from another.
+FEWEST_PLACEHOLDERS = 4
+NO_TOKEN = 2**31
 
 _ENTRY_KEY = re.compile(r"(\w{12})\.(\w{16})\.(\w{40})\.(\d+)\.([\w-]+)\.(l|s)(\d+)")
 _PINNED_KEY = re.compile(re.escape(PINNED) + r"(\w{12})\.(layout|shape|profile|newest)\b.*")
@@ -126,6 +133,12 @@ class Namespace:
         return ".".join([PINNED + model_tag(self.model.digest), *map(str, names)])
 
 
+def stand_ins(name: bytes, placeholders: NDArray[np.int64]) -> NDArray[np.int64]:
+    """To take the place of a medium's placeholders among the token ids: numbers that no token has."""
+    drawn = hashlib.shake_128(name + placeholders.tobytes()).digest(4 * len(placeholders))
+    return np.frombuffer(drawn, "<u4").astype(np.int64) | NO_TOKEN
+
+
 def entry_start(end: int) -> int:
     """Where the entry that ends at `end` begins."""
     return (end - 1) // ENTRY_TOKENS * ENTRY_TOKENS
@@ -153,6 +166,16 @@ class Chain:
             self._hashes[end] = hashlib.sha256(self._hashes[start] + self._ids[4 * start : 4 * end]).digest()
         return self._hashes[end]
 
+    def name_at(self, end: int) -> bytes:
+        """As much of the hash as a key has."""
+        return self.hash_at(end)[:20]
+
+    def grafted(self, end: int, name: bytes) -> Self:
+        """With the keys of another prompt in this namespace, for that one position."""
+        other = copy(self)
+        other._stems = {end: f"{self._owner}.{name.hex()}.{end}"}
+        return other
+
     def key(self, end: int, representation: str, group: str) -> str:
         """`representation` is a tag. `group` is `l` and its first layer, or `s` and the layer whose state it is."""
         return f"{self.stem(end)}.{representation}.{group}"
@@ -160,7 +183,7 @@ class Chain:
     def stem(self, end: int) -> str:
         """What all keys for this position begin with."""
         if end not in self._stems:  # a lookup asks for each position in several tiers and representations
-            self._stems[end] = f"{self._owner}.{self.hash_at(end)[:20].hex()}.{end}"
+            self._stems[end] = f"{self._owner}.{self.name_at(end).hex()}.{end}"
         return self._stems[end]
 
     def agrees_with(self, other: "Chain", end: int) -> bool:

@@ -13,8 +13,8 @@ from kvcompress.core.errors import FormatError, InputError, StoreError, Unsuppor
 from kvcompress.core.files import PathLike
 from kvcompress.core.memory import Value
 from kvcompress.core.progress import log
-from kvcompress.storage.entries import MARKER_VALUE, ShapeFacts, open_entry, open_pinned
-from kvcompress.storage.keys import KeyFacts, entry_start, key_facts, model_tag, tenant_tag
+from kvcompress.storage.entries import MARKER_VALUE, ShapeFacts, open_entry, open_fork, open_pinned
+from kvcompress.storage.keys import FORK_TOKENS, KeyFacts, entry_start, key_facts, model_tag, tenant_tag
 from kvcompress.storage.registry import open_url
 from kvcompress.storage.tier import Tier, is_pinned
 from kvcompress.storage.tiers.encrypted import EncryptedTier, unwrapped
@@ -199,6 +199,8 @@ class Inventory:
                 try:
                     if not facts:
                         newer.append(key)
+                    elif facts.kind == "marker" and facts.layer == FORK_TOKENS:
+                        open_fork(*self._decrypted(key, value))
                     elif facts.kind == "marker":
                         damaged += [key] * (self._decrypted(key, value)[1] != MARKER_VALUE)
                     elif is_pinned(key):

@@ -6,7 +6,7 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvcompress.storage.stats import LATENCY_BOUNDS, StoreStats
+from kvcompress.storage.stats import LATENCY_BOUNDS, MISS_REASONS, StoreStats
 
 STORE_COUNTERS = {
     "requests": "Prefixes asked for.",
@@ -38,6 +38,10 @@ class StoreCollector(Collector):
         stats = self._stats()
         for name, meaning in STORE_COUNTERS.items():
             yield CounterMetricFamily(f"kvcompress_{name}", meaning, getattr(stats, name))
+        misses = CounterMetricFamily("kvcompress_misses", "Prefixes not restored in full.", labels=["reason"])
+        for reason in MISS_REASONS:
+            misses.add_metric([reason], stats.misses.get(reason, 0))
+        yield misses
         yield GaugeMetricFamily("kvcompress_queued_bytes", "Bytes waiting to be written.", stats.queued_bytes)
 
         for family_type, meanings in ((CounterMetricFamily, TIER_COUNTERS), (GaugeMetricFamily, TIER_GAUGES)):

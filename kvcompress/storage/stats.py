@@ -10,6 +10,18 @@ Counts = TypeVar("Counts")
 
 LATENCY_BOUNDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 
+# Why a request got fewer tokens than it asked for.
+MISS_REASONS = {
+    "new": "no stored prompt of this model, dtype and tenant begins as it does",
+    "new_ending": "no stored prompt goes on as it does",
+    "no_window": "a stored prompt shares more, but its sliding windows were not saved there",
+    "no_state": "a stored prompt shares more, but its recurrent state was not saved there",
+    "lost": "entries were damaged, or were evicted after the lookup",
+    "tier_down": "a tier is failing",
+    "no_profile": "a tier's profile cannot be had",
+    "bypassed": "a restored cache cannot be used with the request's other inputs",
+}
+
 
 @dataclass
 class Latency:
@@ -55,6 +67,7 @@ class StoreStats:
     failed_writes: int = 0  # such as NaN given to a lossy codec
     queued_bytes: int = 0
     tiers: list[TierStats] = field(default_factory=list)
+    misses: dict[str, int] = field(default_factory=dict)  # requests, by their key in `MISS_REASONS`
 
 
 class Tally(Generic[Counts]):

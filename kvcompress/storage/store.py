@@ -19,7 +19,7 @@ from kvcompress.core.view import empty_view
 from kvcompress.runtime.device import snapshot
 from kvcompress.storage.catalogue import Catalogue
 from kvcompress.storage.defaults import QUEUE_SIZE, TIMEOUT
-from kvcompress.storage.formats import Formats
+from kvcompress.storage.formats import STATE, Formats
 from kvcompress.storage.guard import guard_all
 from kvcompress.storage.index.plan import LoadPlan, Wanted
 from kvcompress.storage.index.search import Search
@@ -42,6 +42,7 @@ class Hit(NamedTuple):
 
     plan: LoadPlan
     lossy: bool
+    miss: str | None = None  # a key of `MISS_REASONS`, unless it is all that was asked for
 
 
 class Store:
@@ -173,11 +174,15 @@ class Store:
         loader = Loader(self._tiers, formats, chain, wanted, partial(self._saver.promote, formats, chain))
         fitted = None if plan is None else loader.fitted(plan, limit)
         self.pin_for(sink.device)
-        loaded = loader.load(fitted or self._search(formats, chain, limit, wanted.whole_windows), sink)
+        planned = fitted or self._search(formats, chain, limit, wanted.whole_windows)
+        loaded = loader.load(planned, sink)
+        miss = self._why_short(formats, planned, loaded) if loaded.tokens < limit else None
         self._count(loaded, wanted.start, limit)
+        if miss:
+            self.note_miss(miss)
         if loaded.tokens:
             self._saver.mark(formats, chain, loaded.end)
-        return Hit(loaded, any(formats.readable[replica.tag].lossy for replica in loaded.replicas))
+        return Hit(loaded, any(formats.readable[replica.tag].lossy for replica in loaded.replicas), miss)
 
     def put(
         self,
@@ -287,6 +292,11 @@ class Store:
 
         return StoreCollector(self.stats)
 
+    def note_miss(self, reason: str) -> None:
+        with self._tally.lock:
+            misses = self._tally.counts.misses
+            misses[reason] = misses.get(reason, 0) + 1
+
     def note_dropped_write(self) -> None:
         self._saver.note_dropped_write()
 
@@ -313,6 +323,17 @@ class Store:
                 self._saver.await_writes(number, chain, plan.tokens)
                 plan = Search(self._tiers, formats, chain, whole_windows).longest(limit)
         return plan
+
+    def _why_short(self, formats: Formats, planned: LoadPlan, loaded: LoadPlan) -> str:
+        if not all(tier.readable for tier in self._tiers):
+            return "tier_down"
+        if not formats.complete:
+            return "no_profile"
+        if loaded.tokens < planned.tokens:
+            return "lost"
+        if loaded.stranded:
+            return "no_state" if STATE in formats.kinds else "no_window"
+        return "new_ending" if loaded.tokens else "new"
 
     def _count(self, loaded: LoadPlan, start: int, end: int) -> None:
         with self._tally.lock:

@@ -40,13 +40,16 @@ _BATCH_BYTES = 2**26
 def export_frames(store: Store, namespace: Namespace, ids: torch.Tensor, file: BinaryIO) -> int:
     """Writes the longest stored prefix as a `.kvc` file, and returns its length. On a miss it writes nothing."""
     sink = FrameSink()
-    plan, lossy = _read_watched(store, sink, namespace, ids)
+    plan, lossy, _ = _read_watched(store, sink, namespace, ids)
     if plan.tokens:
         chunks = sink.chunks(plan)
         formats = [fetched.format for fetched in chunks]
         lossiest = max(formats, key=lambda found: (found.codec.lossy, found.derived))
-        representation = replace(lossiest.representation, version=max(found.codec.format_version for found in formats))
-        frames = (pack_frame(f.representation, f.layout, f.payload) for fetched in chunks for f in fetched.frames)
+        cut = [frame for fetched in chunks for frame in fetched.format.cut(fetched.frames, plan.tokens)]
+        versions = [found.codec.format_version for found in formats]
+        versions += [frame.representation.version for frame in cut if frame.layout.tokens]
+        representation = replace(lossiest.representation, version=max(versions))
+        frames = (pack_frame(frame.representation, frame.layout, frame.payload) for frame in cut)
         layout = layout_of(namespace.shape, plan.tokens, lossy)
         write_container(file, layout, ids[: plan.tokens].numpy(), representation, frames)
     return plan.tokens

@@ -60,7 +60,7 @@ def test_a_draft_entry_is_keyed_by_the_token_after_it_and_by_its_drafter(wide_fo
     eagle = {"speculative_config": {"method": "eagle", "model": str(head), "num_speculative_tokens": 2}}
     with engines.engine(wide_folder, tmp_path / "store", eagle) as vllm:
         vllm.run(IDS)
-        assert (vllm.run(branch), vllm.loaded) == (greedy(wide, branch), 256)
+        assert (vllm.run(branch), vllm.loaded) == (greedy(wide, branch), 480)
     own = {"speculative_config": {"method": "draft_model", "model": str(wide_folder), "num_speculative_tokens": 2}}
     with engines.engine(wide_folder, tmp_path / "store", own) as vllm:
         assert (vllm.run(IDS), vllm.loaded) == (greedy(wide, IDS), 0)

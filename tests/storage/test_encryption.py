@@ -234,7 +234,7 @@ def test_every_byte_of_a_value_is_authenticated():
 def test_repair_removes_tampered_values_of_every_kind(url, profile):
     put(url(OLD, codec=LOSSY), 50, profile=profile)
     sound = everything(url())
-    assert answer("verify", url(OLD)) == {"checked": len(sound) - 2, "damaged": [], "newer": [], "repaired": False}
+    assert answer("verify", url(OLD)) == {"checked": len(sound) - 3, "damaged": [], "newer": [], "repaired": False}
     open_url(url()).tier.put([(key, flipped(value, len(value) - 1)) for key, value in sound.items()])
     assert answer("verify", url(OTHER), "--repair")["damaged"] == []
     assert set(answer("verify", url(OLD), "--repair")["damaged"]) == set(sound) and not everything(url())

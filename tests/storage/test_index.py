@@ -70,7 +70,7 @@ def test_the_longest_of_several_short_entries_is_found(ends, length):
     with kvc.Store("memory://", "none") as store:
         for end in ends:
             store.put(cache_for(tokens(end)))
-        whole = min(max(ends), length) // 256 * 256
+        whole = min(max(ends), length) // 32 * 32
         assert store.lookup(NAMESPACE, tokens(length)) == max([whole, *(end for end in ends if end <= length)])
 
 
@@ -79,7 +79,7 @@ def test_a_lost_marker_is_written_again(tmp_path):
         stored(store, cache_for(tokens(300)))
         tier = open_url(tmp_path).tier
         tier.delete([item.key for item in tier.scan() if item.key.endswith("marker.l8")])
-        assert store.lookup(NAMESPACE, tokens(300)) == 256
+        assert store.lookup(NAMESPACE, tokens(300)) == 288
         stored(store, cache_for(tokens(300)))
         assert store.lookup(NAMESPACE, tokens(300)) == 300
 
@@ -126,7 +126,7 @@ def test_a_wrong_or_stale_plan_never_gives_a_wrong_cache(tmp_path, profile):
         stored(lossy, cache_for(tokens(700, 2)))
         plan = store.plan(NAMESPACE, tokens(700))
         assert_identical(store.get(NAMESPACE, tokens(700, 1), plan=plan), cache_for(tokens(300, 1)))
-        assert_identical(store.get(NAMESPACE, tokens(600), plan=plan), cache_for(tokens(512)))
+        assert_identical(store.get(NAMESPACE, tokens(600), plan=plan), cache_for(tokens(576)))
         assert store.get(NAMESPACE, tokens(700, 2), plan=lossy.plan(NAMESPACE, tokens(700, 2))).tokens == 0
         for forged in (
             plan._replace(replicas=plan.replicas[1:]),

@@ -81,7 +81,7 @@ class TestConformance(TierConformance):
 def test_a_hit_takes_about_a_request_for_each_chunk_and_writes_nothing(bucket, proxy):
     cache = wide(tokens(64 * 256))
     fill(bucket, cache)
-    assert len(bucket.objects()) == 64 + 1 and len(list(open_url(bucket.url()).tier.scan())) == 64 * 4 + 1
+    assert len(bucket.objects()) == 64 * 2 + 1 and len(list(open_url(bucket.url()).tier.scan())) == 64 * 5 + 1
     with kvc.Store(proxy.url(ttl="1d"), **PATIENT) as store:
         assert_identical(store.get(kvc.Namespace.of(cache.layout), tokens(64 * 256 + 20)), cache)
     assert 64 < len(proxy.requests) <= 64 + 12
@@ -108,7 +108,7 @@ def test_a_miss_takes_a_few_requests_however_long_the_prompt(codec, bucket, prox
     fill(bucket, cache_for(tokens(300, 1)), codec=codec, profile=profile)
     with kvc.Store(proxy.url(), codec, profile=profile, **PATIENT) as store:
         assert store.get(NAMESPACE, tokens(32768)).tokens == 0
-    assert len(proxy.requests) == 6 and methods(proxy) == {"GET", "HEAD"}
+    assert len(proxy.requests) == 7 and methods(proxy) == {"GET", "HEAD"}
 
 
 def test_saving_what_was_hit_writes_nothing(bucket, proxy):

@@ -36,13 +36,13 @@ def test_a_prompt_that_repeats_or_extends_gets_everything(length, more):
 
 
 @given(length=LENGTHS, data=st.data())
-def test_a_prompt_that_diverges_gets_the_whole_entries_before(length, data):
+def test_a_prompt_that_diverges_gets_what_it_shares_in_whole_32s(length, data):
     at = data.draw(st.integers(0, length - 1))
     other = tokens(length + 9)
     other[at] += 1
     with kvc.Store("memory://") as store:
         stored(store, cache_for(tokens(length)))
-        assert_identical(store.get(NAMESPACE, other), cache_for(tokens(at // 256 * 256)))
+        assert_identical(store.get(NAMESPACE, other), cache_for(tokens(at // 32 * 32)))
 
 
 @pytest.mark.parametrize("codec", ["none", "lossless", LOSSY])
@@ -354,6 +354,7 @@ def test_statistics_reach_prometheus(url_of):
     assert registry.get_sample_value("kvcompress_tier_hit_tokens_total", memory) == 300
     assert registry.get_sample_value("kvcompress_tier_ratio", memory) > 1
     assert registry.get_sample_value("kvcompress_tier_seconds_count", memory | {"call": "get"}) == 1
+    assert registry.get_sample_value("kvcompress_misses_total", {"reason": "new_ending"}) == 1
     assert b"rediss://127.0.0.1" in generate_latest(registry) and b"s3cr3t" not in generate_latest(registry)
 
 

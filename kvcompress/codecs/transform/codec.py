@@ -163,6 +163,14 @@ class TransformCodec(DeviceCodec):
             return LosslessCodec().decode_into(payload[1:], layout, target)
         synthesise(self.read_integers(payload, layout), layout, self.profile, group, target)
 
+    def shortened(self, payload: memoryview, layout: Layout, end: int) -> list[Buffer]:
+        """Links only lead back, so the first tokens keep their integers, and nothing more is lost."""
+        if payload[:1] == _EXACT:
+            return [_EXACT, *LosslessCodec().shortened(payload[1:], layout, end)]
+        whole = Quantised(Side.read(payload, layout)[0], self.read_integers(payload, layout).values)
+        first = whole.first_tokens(len(whole.side.tokens) - (layout.end - end))
+        return self.write_integers(first, self.profile.group_of(layout))
+
     def read_integers(self, payload: memoryview, layout: Layout) -> Decoded:
         side, bounds = Side.read(payload, layout)
         if not self.accepts(side.step):

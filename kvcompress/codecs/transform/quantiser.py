@@ -44,6 +44,16 @@ class Quantised(NamedTuple):
         lengths = np.repeat(stripe_sizes(len(self.side.tokens)), self.side.kept)
         return Runs.of(self.side.tables(spreads).ravel(), lengths)
 
+    def first_tokens(self, count: int) -> "Quantised":
+        """Their integers, in stripes of their own."""
+        side, tokens = self.side, self.side.tokens[:count].copy()
+        stripes = np.split(self.values, side.kept * np.cumsum(stripe_sizes(len(side.tokens)))[:-1])
+        symbols = np.concatenate([values.reshape(side.kept, -1).T for values in stripes])[tokens["place"]]
+        shifts = side.stripe_shifts[tokens["place"] // STRIPE_TOKENS]
+        stripe_of, tokens["place"], values = _striped(symbols, shifts.astype(np.float32))
+        shifts = np.rint(np.bincount(stripe_of, shifts) / stripe_sizes(count)).astype(np.int8)
+        return Quantised(side._replace(stripe_shifts=shifts, tokens=tokens), values)
+
 
 def size_weights(deviations: Floats) -> Floats:
     """What each component's magnitude counts for in a token's size, from its standard deviation in steps."""
@@ -71,20 +81,27 @@ def quantise(analysed: Analysed, plan: Plan, spreads: NDArray[np.int16], widths:
     if not _is_within(symbols, _LARGEST_INTEGER):
         return None
 
-    # A stripe's tokens are alike in size, and take their lanes in order of position.
-    stripes = np.argsort(np.argsort(token_sizes, kind="stable")) // STRIPE_TOKENS
-    order = np.argsort(stripes, kind="stable")
-    values = np.empty(symbols.size, np.int32)
-    for first in range(0, len(order), STRIPE_TOKENS):
-        ours = symbols[order[first : first + STRIPE_TOKENS]]
-        target = values[first * plan.kept :][: ours.size].reshape(plan.kept, len(ours))
-        _native.copy_values(kernel, ours[None], target.T[None])
-
-    tokens = np.empty(len(order), TOKEN)
-    tokens["step_class"], tokens["place"] = classes, np.argsort(order)
+    tokens = np.empty(len(symbols), TOKEN)
+    stripes, tokens["place"], values = _striped(symbols, token_sizes)
+    tokens["step_class"] = classes
     tokens["sources"], tokens["weights"] = links
     shifts = _shifts(token_sizes, stripes, component_sizes / deviations)
     return Quantised(Side(plan.step, plan.kept, plan.per_stream, sink, *shifts, tokens), values)
+
+
+def _striped(
+    symbols: NDArray[np.int32], sizes: Floats
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
+    """From `[tokens, kept]`: each token's stripe and place, and the values."""
+    # A stripe's tokens are alike in size, and take their lanes in order of position.
+    stripes = np.argsort(np.argsort(sizes, kind="stable")) // STRIPE_TOKENS
+    order, kept = np.argsort(stripes, kind="stable"), symbols.shape[1]
+    values, kernel = np.empty(symbols.size, np.int32), active_kernel()
+    for first in range(0, len(order), STRIPE_TOKENS):
+        ours = symbols[order[first : first + STRIPE_TOKENS]]
+        target = values[first * kept :][: ours.size].reshape(kept, len(ours))
+        _native.copy_values(kernel, ours[None], target.T[None])
+    return stripes, np.argsort(order), values
 
 
 def _is_within(values: Floats | NDArray[np.int32], bound: float) -> bool:

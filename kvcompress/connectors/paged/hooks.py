@@ -168,7 +168,7 @@ class PagedStore:
         plan = plan or self._last_plans.pop((salt, adapter, _digest(ids[:end])), None)
         try:
             with side_stream(self.cache.device, after or self.mark_stream()):
-                loaded, lossy = self._store.read_into(sink, namespace, ids, end, wanted, plan)
+                loaded, lossy, _ = self._store.read_into(sink, namespace, ids, end, wanted, plan)
         except torch.OutOfMemoryError:  # not even for one frame that the host has decoded
             log.warning("A stored prefix is computed again, since %s has no memory to spare.", self.cache.device)
             return Loaded(start, False)

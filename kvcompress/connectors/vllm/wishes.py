@@ -1,6 +1,5 @@
 """What a request asks of the store, and the token ids under which its cache is kept."""
 
-import hashlib
 import json
 from typing import Any, NamedTuple
 
@@ -10,15 +9,13 @@ from numpy.typing import NDArray
 
 from kvcompress.connectors.vllm.settings import Settings, log
 from kvcompress.connectors.vllm.versions import needs_whole_prompt
+from kvcompress.storage.keys import FEWEST_PLACEHOLDERS, stand_ins
 
 BYPASS_REASONS = (
     *("embeddings", "pooling", "streaming_input", "unnamed_media", "no_salt", "wrong_params", "opted_out"),
     *("adapter", "lookup_failed", "reset"),
 )
 
-# A medium's placeholders each carry 31 bits of its hash, so fewer than this cannot tell it from another.
-_FEWEST_PLACEHOLDERS = 4
-_NO_TOKEN = 2**31
 _UNPROTECTED = "nothing was protected: that needs allow_protect on the server, and saving"
 
 
@@ -75,15 +72,14 @@ def key_ids(request: Any, media_settings: str) -> NDArray[np.int64]:
     for medium in request.mm_features or ():
         placeholders = ids[medium.mm_position.offset :][: medium.mm_position.length]
         named = json.dumps([medium.identifier, medium.modality, media_settings]).encode()
-        drawn = hashlib.shake_128(named + placeholders.tobytes()).digest(4 * len(placeholders))
-        placeholders[:] = np.frombuffer(drawn, "<u4") | _NO_TOKEN
+        placeholders[:] = stand_ins(named, placeholders)
     return ids
 
 
 def sure_end(request: Any, end: int) -> int:
     """A hit must not end so early in a medium that its keys could be another's."""
     offsets = (medium.mm_position.offset for medium in request.mm_features or ())
-    return min((offset for offset in offsets if offset < end < offset + _FEWEST_PLACEHOLDERS), default=end)
+    return min((offset for offset in offsets if offset < end < offset + FEWEST_PLACEHOLDERS), default=end)
 
 
 def media_settings_of(config: Any) -> str:
@@ -97,4 +93,4 @@ def _media_have_names(request: Any, config: Any) -> bool:
     """With both of its own caches off, vLLM numbers media in place of hashing them, and numbers repeat."""
     media = config.model_config.multimodal_config
     is_hashed = config.cache_config.enable_prefix_caching or (media is not None and media.mm_processor_cache_gb != 0)
-    return is_hashed and all(medium.mm_position.length >= _FEWEST_PLACEHOLDERS for medium in request.mm_features)
+    return is_hashed and all(medium.mm_position.length >= FEWEST_PLACEHOLDERS for medium in request.mm_features)

@@ -1,7 +1,7 @@
 """Lookups for a scheduler, whose workers have the stores, the profile and the memory tiers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvcompress.core.files import PathLike
 from kvcompress.core.memory import Value
@@ -17,6 +17,8 @@ from kvcompress.storage.tier import Item, Tier, Write
 from kvcompress.storage.tiers.encrypted import unwrapped
 from kvcompress.storage.tiers.memory import Changes
 
+Held = TypeVar("Held")
+
 # A bucket charges for each request and seldom changes, so it is asked about a chunk less and less often.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 3600
 _MOST_REMEMBERED = 2**16
@@ -30,19 +32,20 @@ class Found(NamedTuple):
 
 
 class _Mirror(Tier):
-    """Has the keys that every worker's memory tier has, and no values."""
+    """Has the keys that every worker's memory tier has. Of the values it has only the first worker's forks."""
 
     persistent = False
 
     def __init__(self, workers: int) -> None:
         self.held: list[dict[str, int]] = [{} for _ in range(workers)]
+        self.forks: dict[str, bytes] = {}
 
     def sizes(self, keys: Sequence[str]) -> list[int | None]:
         first, *others = self.held
         return [first.get(key) if key in first and all(key in held for held in others) else None for key in keys]
 
     def get(self, keys: Sequence[str]) -> list[Value | None]:
-        return [None] * len(keys)
+        return [self.forks.get(key) for key in keys]
 
     def put(self, writes: Sequence[Write]) -> int:
         raise PermissionError("only its worker writes a memory tier")
@@ -73,14 +76,11 @@ class Finder:
 
     def report(self, worker: int, changes: Mapping[int, Changes]) -> None:
         """`changes` are by a memory tier's place among the URLs."""
-        for place, (sizes, is_whole) in changes.items():
-            held = {} if is_whole else self._mirrors[place].held[worker]
-            for key, size in sizes.items():
-                if size is None:
-                    held.pop(key, None)
-                else:
-                    held[key] = size
-            self._mirrors[place].held[worker] = held
+        for place, (sizes, is_whole, forks) in changes.items():
+            mirror = self._mirrors[place]
+            mirror.held[worker] = _updated({} if is_whole else mirror.held[worker], sizes)
+            if not worker:
+                mirror.forks = _updated({} if is_whole else mirror.forks, dict(forks))
 
     @property
     def is_shared_tier_up(self) -> bool:
@@ -91,8 +91,11 @@ class Finder:
         last = self._tiers[-1]
         plan = Search(self._tiers, outline, chain, whole_windows).longest(limit)
         is_settled = not last.readable or all(replica.tier == last.number for replica in plan.replicas)
-        kept = plan if is_settled else Search([last], outline, chain, whole_windows).longest(limit)
-        return Found(plan.tokens, plan.end, kept.end, plan)
+        if is_settled:  # what is borrowed is not kept under this prompt's keys
+            kept = min((replica.chunk.start for replica in plan.replicas if replica.donor), default=plan.end)
+        else:
+            kept = Search([last], outline, chain, whole_windows).longest(limit, borrows=False).end
+        return Found(plan.tokens, plan.end, kept, plan)
 
     def holders(self, key_sets: Sequence[Sequence[str]]) -> list[set[int]]:
         """For each set of keys, the places of the tiers that have any of them."""
@@ -119,6 +122,15 @@ class Finder:
             checks.delay()
             self._answers[tier.number, keys[0]] = is_held, checks
         return [self._answers[tier.number, keys[0]][0] for keys in key_sets]
+
+
+def _updated(held: dict[str, Held], changes: Mapping[str, Held | None]) -> dict[str, Held]:
+    for key, value in changes.items():
+        if value is None:
+            held.pop(key, None)
+        else:
+            held[key] = value
+    return held
 
 
 def _holds(tier: GuardedTier, key_sets: Sequence[Sequence[str]]) -> list[bool]:

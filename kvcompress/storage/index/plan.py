@@ -4,7 +4,15 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from kvcompress.storage.formats import STATE, Chunk
-from kvcompress.storage.keys import ENTRY_TOKENS, entry_start
+from kvcompress.storage.keys import ENTRY_TOKENS, Chain, entry_start
+
+
+class Donor(NamedTuple):
+    """Another prompt's entries, which begin with a chunk of ours and go on otherwise."""
+
+    end: int
+    name: bytes  # that prompt's hash there
+    shared: bytes  # both prompts' hash at the end of our chunk
 
 
 class Replica(NamedTuple):
@@ -14,18 +22,26 @@ class Replica(NamedTuple):
     tier: int  # its place among the store's URLs
     tag: str
     sizes: tuple[int, ...]  # of the entries, by group; in a tier that bundles, maybe those of an earlier chunk
+    donor: Donor | None = None
+
+    def stored_as(self, chain: Chain) -> tuple[Chain, Chunk]:
+        """What its keys are made from."""
+        if self.donor is None:
+            return chain, self.chunk
+        return chain.grafted(self.donor.end, self.donor.name), self.chunk._replace(end=self.donor.end)
 
 
 class LoadPlan(NamedTuple):
     """`tokens` can be restored from `replicas`, whose last ones end at `end`.
 
-    It is plain data, for any store with the same URLs. It holds no keys: a load makes those from its own token ids,
-    so a plan that is stale, or is another prompt's, costs a new search and never gives a wrong cache.
+    It is plain data, for any store with the same URLs. A load makes the keys from its own token ids, and checks a donor
+    against those, so a plan that is stale, or is another prompt's, costs a new search and never gives a wrong cache.
     """
 
     tokens: int = 0
     end: int = 0
     replicas: tuple[Replica, ...] = ()
+    stranded: int = 0  # a stored prompt shares so many tokens, more than `tokens`, but not a window or state there
 
 
 class Wanted(NamedTuple):

@@ -6,9 +6,10 @@ from math import isqrt
 
 from kvcompress.storage.formats import FULL, STATE, Chunk, Formats, Naming, Outline
 from kvcompress.storage.guard import GuardedTier
+from kvcompress.storage.index.forks import Fork, walk
 from kvcompress.storage.index.markers import marked_ends
 from kvcompress.storage.index.plan import LoadPlan, Replica, chunks_between, first_needed, needed_chunks
-from kvcompress.storage.keys import ENTRY_TOKENS, Chain, entry_start
+from kvcompress.storage.keys import ENTRY_TOKENS, FORK_TOKENS, Chain, entry_start
 
 Question = tuple[Chunk, Naming]
 
@@ -43,6 +44,13 @@ def _locate_at_once(tier: GuardedTier, chain: Chain, questions: Sequence[Questio
     return replicas
 
 
+def locate_donor(tier: GuardedTier, chain: Chain, fork: Fork, kind: int, namings: Sequence[Naming]) -> list[Replica]:
+    """Of the chunk that the prompt shares with the fork's entries."""
+    theirs, chunk = chain.grafted(fork.donor.end, fork.donor.name), Chunk(fork.donor.end, kind)
+    found = locate(tier, theirs, [(chunk, naming) for naming in namings])
+    return [replica._replace(chunk=Chunk(fork.shared, kind), donor=fork.donor) for replica in found]
+
+
 def possible_ends(
     tier: GuardedTier, chain: Chain, kinds: Sequence[int], kind: int, ends: range, namings: Sequence[Naming]
 ) -> list[Question]:
@@ -75,11 +83,14 @@ class Search:
         self._kinds = formats.kinds
         self._namings: Sequence[Naming] = formats.accepted
         self._whole_windows = whole_windows
-        self._asked = set(unusable)
+        self._unusable, self._asked = set(unusable), set(unusable)
         self._found: dict[Chunk, Replica] = {}
 
-    def longest(self, limit: int) -> LoadPlan:
-        """At most `limit` tokens. An entry that passes the limit is cut short, which state cannot be."""
+    def longest(self, limit: int, borrows: bool = True) -> LoadPlan:
+        """At most `limit` tokens. An entry that passes the limit is cut short, which state cannot be.
+
+        With `borrows`, so is another prompt's, where the two diverge.
+        """
         if limit <= 0:
             return LoadPlan()
         reach = min(self._chain.tokens, limit if STATE in self._kinds else entry_start(limit) + ENTRY_TOKENS)
@@ -87,7 +98,44 @@ class Search:
             if kind == FULL or (kind > 0 and self._whole_windows):
                 missing = self._first_missing(chunks_between(kind, 0, reach - reach % ENTRY_TOKENS))
                 reach = missing.end - 1 if missing else reach
+        plan = self._longest_own(limit, reach)
+        if not borrows or plan.tokens == limit:
+            return plan
+        if FULL not in self._kinds and not self._whole_windows:
+            reach = max((chunk.end for chunk in self._found), default=0)
+        return self._longer_borrowed(plan, limit, min(reach, limit) // ENTRY_TOKENS * ENTRY_TOKENS)
 
+    def _longer_borrowed(self, own: LoadPlan, limit: int, start: int) -> LoadPlan:
+        """`start` is that of the first chunk that is not stored whole."""
+        stop = min(self._chain.tokens, limit + FORK_TOKENS - 1, start + ENTRY_TOKENS - 1)
+        tiers = self._tiers if stop - stop % FORK_TOKENS > own.tokens else ()
+        forks = {fork for tier in tiers for fork in walk(tier, self._chain, start, stop)}
+        shared, plan = start, own
+        for fork in sorted(forks, key=lambda fork: (fork.shared, fork), reverse=True):
+            tokens = min(fork.shared, limit)
+            if tokens <= own.tokens:
+                break
+            is_found = [kind != STATE and self._borrow(fork, kind) for kind in self._kinds]
+            shared = max(shared, tokens * any(is_found))
+            if all(is_found) and not self._missing_from_windows(tokens, fork.shared):
+                plan = self._plan(tokens, fork.shared)
+                break
+        return plan._replace(stranded=shared) if shared > plan.tokens else plan
+
+    def _borrow(self, fork: Fork, kind: int) -> bool:
+        chunk = Chunk(fork.shared, kind)
+        for tier in self._tiers:
+            if chunk not in self._found:
+                namings = [naming for naming in self._namings if (chunk, tier.number, naming.tag) not in self._unusable]
+                for replica in locate_donor(tier, self._chain, fork, kind, namings):
+                    self._found.setdefault(chunk, replica)
+        return chunk in self._found
+
+    def _plan(self, tokens: int, end: int) -> LoadPlan:
+        chunks = needed_chunks(self._kinds, tokens, end, self._whole_windows)
+        return LoadPlan(tokens, end, tuple(self._found[chunk] for chunk in chunks))
+
+    def _longest_own(self, limit: int, reach: int) -> LoadPlan:
         for stretch in _stretches(reach):
             for end in self._ends_in(range(stretch.start, min(stretch.stop, reach + 1)), limit):
                 if end > reach:
@@ -95,8 +143,7 @@ class Search:
                 tokens = min(end, limit)
                 missing = self._missing_from_windows(tokens, end)
                 if not missing:
-                    chunks = needed_chunks(self._kinds, tokens, end, self._whole_windows)
-                    return LoadPlan(tokens, end, tuple(self._found[chunk] for chunk in chunks))
+                    return self._plan(tokens, end)
                 reach = missing.end - 1  # every end between needs that chunk too
         return LoadPlan()
 

@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol, cast
 import torch
 
 from kvcompress.codecs.base import Status
-from kvcompress.codecs.frame_header import Frame
+from kvcompress.codecs.frame_header import Frame, pack_frame
 from kvcompress.core.errors import FormatError, UnsupportedError
 from kvcompress.core.memory import Value
 from kvcompress.core.threads import map_in_threads, thread_count
 from kvcompress.runtime.stages import stage
-from kvcompress.storage.entries import BARE, UNVERIFIED, Packed
+from kvcompress.storage.entries import BARE, UNVERIFIED, VERIFIED, Packed, pack_entry
 from kvcompress.storage.formats import STATE, Chunk, Format, Formats
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.index.plan import LoadPlan, Replica, Wanted, needed_chunks
@@ -27,7 +27,10 @@ _THREADS_FOR_A_BUCKET = 8
 
 
 class Fetched(NamedTuple):
-    """A replica's entries that were wanted, verified. `owners` has each frame's key."""
+    """A replica's entries that were wanted, verified. `owners` has each frame's key.
+
+    A donor's frames go on beyond the chunk, with another prompt's values, which a sink must not pass on.
+    """
 
     replica: Replica
     format: Format
@@ -43,6 +46,20 @@ class Fetched(NamedTuple):
 
     def packed(self) -> Packed:
         return Packed(dict(zip(self.keys, self.values, strict=True)), self.notes, self.raw_bytes)
+
+    def as_own(self, chain: Chain) -> "Fetched":
+        """A donor's entries cut down to the chunk, under this prompt's keys."""
+        chunk, found = self.replica.chunk, self.format
+        names = dict(zip(found.keys(*self.replica.stored_as(chain)), found.keys(chain, chunk), strict=True))
+        cut: dict[str, list[Frame]] = {names[key]: [] for key in self.keys}
+        for key, frame in zip(self.owners, self.frames, strict=True):
+            cut[names[key]] += found.cut([frame], chunk.end)
+        values = [
+            pack_entry(key, [pack_frame(f.representation, f.layout, f.payload) for f in frames])
+            for key, frames in cut.items()
+        ]
+        frames, owners = [f for ours in cut.values() for f in ours], [key for key, ours in cut.items() for _ in ours]
+        return Fetched(self.replica._replace(donor=None), found, [*cut], values, [VERIFIED] * len(cut), frames, owners)
 
 
 class Sink(Protocol):
@@ -111,6 +128,9 @@ class Loader:
     def _is_ours(self, replica: Replica) -> bool:
         found = self._formats.readable.get(replica.tag)
         groups = found.groups.get(replica.chunk.kind, ()) if found else ()
+        end, donor = replica.chunk.end, replica.donor
+        if donor and not (0 < end <= self._chain.tokens and donor.shared == self._chain.name_at(end)):
+            return False
         return 0 <= replica.tier < len(self._tiers) and 0 < len(groups) == len(replica.sizes)
 
     def _batches(self, replicas: list[Replica], device: torch.device) -> Iterator[list[Replica]]:
@@ -145,8 +165,9 @@ class Loader:
         for replica in batch:
             found = self._formats.readable[replica.tag]
             places = self._wanted_places(found, replica.chunk.kind)
-            jobs.append((replica, found, places, slice(len(keys), len(keys) + len(places))))
-            keys += map(found.keys(self._chain, replica.chunk).__getitem__, places)
+            chain, chunk = replica.stored_as(self._chain)
+            jobs.append((replica, chunk, found, places, slice(len(keys), len(keys) + len(places))))
+            keys += map(found.keys(chain, chunk).__getitem__, places)
             sizes += map(replica.sizes.__getitem__, places)
         with stage("fetch"):
             # A writer of any other tier would hold the arena's room for as long as it lags.
@@ -155,10 +176,10 @@ class Loader:
         sound = []
         faults: dict[str, Exception] = {}
         with stage("verify"):
-            for replica, found, places, span in jobs:
+            for replica, chunk, found, places, span in jobs:
                 if min(notes[span], default=BARE) >= BARE:  # only a value that is there has a note
                     held = cast(list[memoryview], values[span])
-                    frames = found.lone_frames(held, notes[span], replica.chunk, places)
+                    frames = found.lone_frames(held, notes[span], chunk, places)
                     sound.append(Fetched(replica, found, keys[span], [*held], notes[span], frames, keys[span]))
                     continue
                 ours = Fetched(replica, found, keys[span], [], [], [], [])
@@ -166,7 +187,7 @@ class Loader:
                     if value is None:
                         continue
                     try:
-                        frames = found.open(key, value, replica.chunk, place, note)
+                        frames = found.open(key, value, chunk, place, note)
                     except (FormatError, UnsupportedError) as error:
                         faults[key] = error
                         continue
@@ -186,8 +207,10 @@ class Loader:
             faults = {key: status for key, status in zip(owners, statuses, strict=True) if status}
             _report(self._tiers[batch[0].replica.tier], faults)
             batch = [fetched for fetched in batch if faults.keys().isdisjoint(fetched.keys)]
-        if batch:
-            self._promote(batch)
+        # What an exact hit borrowed is saved again with the rest of its chunk. Decoded values never are.
+        borrowed = [f.as_own(self._chain) for f in batch if f.replica.donor and f.replica.tier and f.format.lossy]
+        if own := [fetched for fetched in batch if not fetched.replica.donor] + borrowed:
+            self._promote(own)
         return [fetched.replica for fetched in batch]
 
 

@@ -2,6 +2,7 @@
 
 from kvcompress.storage.formats import FULL, Chunk, Formats
 from kvcompress.storage.guard import GuardedTier
+from kvcompress.storage.index.forks import fork_key, walk
 from kvcompress.storage.index.markers import marker_keys
 from kvcompress.storage.index.plan import chunks_between
 from kvcompress.storage.index.search import Search, locate
@@ -28,7 +29,7 @@ def protect_prefix(tier: GuardedTier, formats: Formats, chain: Chain) -> int | N
 
 def _groups(tier: GuardedTier, formats: Formats, chain: Chain) -> dict[int, list[str]]:
     """The keys of the longest stored prefix, by the end of the shortest hit that needs them."""
-    end = Search([tier], formats, chain).longest(chain.tokens).end
+    end = Search([tier], formats, chain).longest(chain.tokens, borrows=False).end
     # Also the chunks before a window, which some engines read.
     chunks = [chunk for kind in formats.kinds for chunk in chunks_between(kind, 0, end)]
     entries: dict[Chunk, list[str]] = {}
@@ -45,4 +46,6 @@ def _groups(tier: GuardedTier, formats: Formats, chain: Chain) -> dict[int, list
         group = groups.setdefault(chunk.end if formats.kinds == [FULL] else end, [])
         group += [key for key in marker_keys(chain, formats.kinds, chunk.end) if key in present]
         group += entries.get(chunk, [])
+        if chunk.end == end and chunk.kind == FULL:
+            group += [fork_key(chain, fork.at) for fork in walk(tier, chain, chunk.start, end)]
     return {end: list(dict.fromkeys(group)) for end, group in groups.items()}

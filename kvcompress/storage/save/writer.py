@@ -1,6 +1,6 @@
 """All that is written to one tier: new entries, promoted ones, and marks of use."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kvcompress.codecs.frame_header import Frame, pack_frame
@@ -11,10 +11,11 @@ from kvcompress.storage.catalogue import Catalogue
 from kvcompress.storage.entries import MARKER_VALUE, VERIFIED, Packed, pack_entry
 from kvcompress.storage.formats import FULL, STATE, Chunk, Format, Formats
 from kvcompress.storage.guard import GuardedTier
+from kvcompress.storage.index.forks import fork_key, fork_to, walk
 from kvcompress.storage.index.markers import marker_keys
 from kvcompress.storage.index.plan import Replica, chunks_between, first_needed
-from kvcompress.storage.index.search import locate, possible_ends
-from kvcompress.storage.keys import ENTRY_TOKENS, Chain, entry_start
+from kvcompress.storage.index.search import locate, locate_donor, possible_ends
+from kvcompress.storage.keys import ENTRY_TOKENS, FORK_TOKENS, Chain, entry_start
 from kvcompress.storage.save.part import Draft, Part
 
 _MOST_MARKS = 1024
@@ -30,8 +31,8 @@ class Span(NamedTuple):
     end: int
 
     def passes(self, chain: Chain, tokens: int) -> bool:
-        """Whether it has a chunk of `chain` that ends after `tokens`."""
-        end = min(entry_start(max(self.start, tokens) + 1) + ENTRY_TOKENS, self.end)
+        """Whether it has positions of `chain` after `tokens` that a hit could take."""
+        end = min((max(self.start, tokens) // FORK_TOKENS + 1) * FORK_TOKENS, self.end)
         return end > tokens and self.chain.agrees_with(chain, end)
 
 
@@ -54,8 +55,22 @@ class Writer:
         hits = [hit for prefix in list(self._marks) if (hit := self._marks.pop(prefix, None))]
         for formats, span in reversed(hits):
             held = self._held(formats, span, formats.accepted)
-            keys |= dict.fromkeys(_writes(formats, span.chain, held, {}))
+            keys |= dict.fromkeys(_writes(formats, span.chain, held, {}, {}))
+            keys |= dict.fromkeys(self._way_to(formats, span, {replica.chunk for replica in held}))
         self.tier.put(list(keys.items()))
+
+    def _way_to(self, formats: Formats, hit: Span, own: Collection[Chunk]) -> list[str]:
+        """The entries that a hit's last chunk borrowed, and then the forks on its way, which the next prompt needs."""
+        start = entry_start(hit.end)
+        forks = list(walk(self.tier, hit.chain, start, hit.end)) if hit.end % ENTRY_TOKENS else []
+        kinds = [kind for kind in formats.kinds if kind != STATE and (hit.end, kind) not in own]
+        return [
+            key
+            for fork in forks[-1:]
+            for kind in kinds
+            for replica in locate_donor(self.tier, hit.chain, fork, kind, formats.accepted)
+            for key in formats.by_tag[replica.tag].keys(*replica.stored_as(hit.chain))
+        ] + [fork_key(hit.chain, fork.at) for fork in forks]
 
     def write(self, part: Part, after_gap: set[int]) -> None:
         """Stores what the tier lacks of a part.
@@ -141,7 +156,7 @@ class Writer:
         return locate(self.tier, chain, [(chunk, found) for chunk in chunks for found in seen])
 
     def _commit(self, formats: Formats, chain: Chain, held: list[Replica], new: Mapping[Chunk, Packed]) -> None:
-        writes = _writes(formats, chain, held, new)
+        writes = _writes(formats, chain, held, new, self._forks(formats, chain, new))
         ends = {chunk.end for chunk in (*new, *(replica.chunk for replica in held))}
         markers = list({key for end in ends for key in marker_keys(chain, formats.kinds, end)})
         # Where use renews nothing, an old marker would expire before the new entry that needs it.
@@ -150,27 +165,47 @@ class Writer:
         notes = {key: note for packed in new.values() for key, note in zip(packed.values, packed.notes, strict=True)}
         self.tier.put(list(writes.items()), sum(packed.raw_bytes for packed in new.values()), notes)
 
+    def _forks(self, formats: Formats, chain: Chain, new: Iterable[Chunk]) -> dict[Chunk, dict[str, bytes]]:
+        """One for each position where new entries end. Only the first can begin as another prompt's do."""
+        by_end = {chunk.end: chunk for chunk in sorted(new) if chunk.kind != STATE}
+        forks: dict[Chunk, dict[str, bytes]] = {}
+        for chunk in by_end.values():
+            at = chunk.start + FORK_TOKENS
+            for fork in () if forks else walk(self.tier, chain, chunk.start, chunk.end):
+                if not locate_donor(self.tier, chain, fork, chunk.kind, formats.accepted):
+                    break
+                at = fork.shared + FORK_TOKENS
+            forks[chunk] = fork_to(chain, at, chunk.end)
+        return forks
+
     def _longest_base(
         self, part: Part, chunk: Chunk, first: int, extensible: Sequence[Format]
     ) -> tuple[Draft, list[list[Frame]]] | None:
-        """A short entry to extend: what to add to it, and its frames by group."""
-        ends = range(max(chunk.start + 1, first), chunk.end)
-        questions = (
-            possible_ends(self.tier, part.chain, part.formats.kinds, chunk.kind, ends, extensible) if ends else []
+        """A short entry to extend, or the beginning of another prompt's: what to add to it, and its frames by group."""
+        chain, ends = part.chain, range(max(chunk.start + 1, first), chunk.end)
+        if not ends:
+            return None
+        bases = locate(
+            self.tier, chain, possible_ends(self.tier, chain, part.formats.kinds, chunk.kind, ends, extensible)
         )
-        for replica in locate(self.tier, part.chain, questions):
-            found = part.formats.by_tag[replica.tag]
-            if frames := self._frames_of(replica, found, part.chain):
-                return Draft(chunk, part.formats.of(found.codec, part.layout.lossy), replica.chunk.end), frames
+        longest = bases[0].chunk.end if bases else ends.start - 1
+        for fork in walk(self.tier, chain, chunk.start, chunk.end):
+            if fork.shared > longest:
+                bases = locate_donor(self.tier, chain, fork, chunk.kind, extensible) + bases
+        for replica in bases:
+            found, end = part.formats.by_tag[replica.tag], min(replica.chunk.end, ends[-1])
+            if frames := self._frames_of(replica, found, chain, end):
+                return Draft(chunk, part.formats.of(found.codec, part.layout.lossy), end), frames
         return None
 
-    def _frames_of(self, replica: Replica, found: Format, chain: Chain) -> list[list[Frame]] | None:
-        keys = found.keys(chain, replica.chunk)
+    def _frames_of(self, replica: Replica, found: Format, chain: Chain, end: int) -> list[list[Frame]] | None:
+        chain, chunk = replica.stored_as(chain)
+        keys = found.keys(chain, chunk)
         frames = []
         for place, (key, value, note) in enumerate(zip(keys, *self.tier.fetch(keys, replica.sizes), strict=True)):
             try:
                 if value is not None:
-                    frames.append(found.open(key, value, replica.chunk, place, note))
+                    frames.append(found.cut(found.open(key, value, chunk, place, note), end))
             except FormatError as error:
                 self.tier.remove_damaged({key: error})
             except UnsupportedError:
@@ -179,9 +214,13 @@ class Writer:
 
 
 def _writes(
-    formats: Formats, chain: Chain, held: Sequence[Replica], new: Mapping[Chunk, Packed]
+    formats: Formats,
+    chain: Chain,
+    held: Sequence[Replica],
+    new: Mapping[Chunk, Packed],
+    forks: Mapping[Chunk, Mapping[str, bytes]],
 ) -> dict[str, Value | None]:
-    """In order of position, so that the prefix's end is evicted first, and an entry before its markers."""
+    """In order of position, so that the prefix's end is evicted first: its fork, its entries, and then its markers."""
     by_chunk: dict[Chunk, dict[str, Value | None]] = {}
     for replica in held:
         keys = formats.by_tag[replica.tag].keys(chain, replica.chunk)
@@ -192,6 +231,7 @@ def _writes(
     for chunk in sorted(by_chunk):
         writes |= dict.fromkeys(marker_keys(chain, formats.kinds, chunk.end))
         writes |= by_chunk[chunk]
+        writes |= forks.get(chunk, {})
     return writes
 
 

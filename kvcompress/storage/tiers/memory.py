@@ -13,6 +13,7 @@ import numpy as np
 
 from kvcompress.core.memory import Value
 from kvcompress.kernels import _native
+from kvcompress.storage.keys import FORK_SUFFIX
 from kvcompress.storage.quotas import Quotas
 from kvcompress.storage.tier import PINNED, Item, Tier, Write, admissible
 from kvcompress.storage.tiers.memory_mapping import private_mapping, shared_mapping
@@ -33,6 +34,7 @@ class Changes(NamedTuple):
 
     sizes: dict[str, int | None]
     is_whole: bool = False
+    forks: Sequence[tuple[str, bytes | None]] = ()  # of those keys, the ones whose values a lookup reads
 
 
 class MemoryTier(Tier):
@@ -145,6 +147,9 @@ class MemoryTier(Tier):
             changes = Changes({item.key: item.size for item in self.scan()}, is_whole=True)
         else:
             changes = Changes(dict(zip(keys, self.sizes(keys), strict=True)))
+        forks = [key for key in changes.sizes if key.endswith(FORK_SUFFIX)]
+        values = (None if value is None else bytes(value) for value in self.get(forks))
+        changes = changes._replace(forks=tuple(zip(forks, values, strict=True)))
         self._changes_were_lost = False
         return changes
 

@@ -79,6 +79,7 @@ class S3Tier(Tier):
             for name, members in _by_object(values).items()
         ]
         # A lookup that finds a prefix's end counts on what lies before it.
+        objects.sort(key=lambda job: "" not in job[1])
         for batch in objects[:-1], objects[-1:]:
             in_parallel(lambda job: self._write(*job), batch)
         return 0
