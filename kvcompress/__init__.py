@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kvcompress.codecs.transform.from_dumps import calibrate_from
     from kvcompress.codecs.transform.profile import Profile
     from kvcompress.connectors.transformers.calibration.run import calibrate
+    from kvcompress.connectors.transformers.documents import Documents
     from kvcompress.connectors.transformers.extraction import extract, from_transformers, gather
     from kvcompress.connectors.transformers.generation import generate
     from kvcompress.connectors.transformers.identity import identify, set_identity
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from kvcompress.storage.store import Store
 
 __all__ = [
+    "Documents",
     "FormatError",
     "InputError",
     "KVCache",
@@ -90,6 +92,7 @@ _MODULES = {
     "codecs.transform.from_dumps": ("calibrate_from",),
     "codecs.transform.profile": ("Profile",),
     "connectors.transformers.calibration.run": ("calibrate",),
+    "connectors.transformers.documents": ("Documents",),
     "connectors.transformers.extraction": ("extract", "from_transformers", "gather"),
     "connectors.transformers.generation": ("generate",),
     "connectors.transformers.identity": ("identify", "set_identity"),

@@ -2,8 +2,10 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import prometheus_client
@@ -11,7 +13,7 @@ import pytest
 import torch
 import typer
 from support.command import succeed
-from support.models import load, save_tiny_llama
+from support.models import byte_tokenizer, load, save_tiny_llama
 from support.ranks import torchrun
 
 import kvcompress as kvc
@@ -124,6 +126,28 @@ def test_quotas(follow):
 def test_transformers(follow):
     follow("docs/transformers.md")
     assert [len(list(Path(folder).iterdir())) for folder in ("shards", "other-shards")] == [3, 12]
+
+
+def test_prompts(follow, given, monkeypatch, capsys):
+    chatty = byte_tokenizer(chat_template="{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}")
+    chatty.save_pretrained("M")
+    monkeypatch.setitem(given[2], "tokenizer", chatty)
+    Path("chat.json").write_text(json.dumps([{"role": "user", "content": "When?"}]))
+    Path("passages.json").write_text(json.dumps([{"ctxs": [TEXT, TEXT], "question": "When?", "answers": ["1859"]}]))
+    printed, variables = follow("docs/prompts.md", [("/var/kv", "kv")])
+    assert json.loads(printed[0])["miss"]["reason"] == "new" and "documents+int8" in printed[1]
+    assert variables["answer"].shape[1] > sum(map(len, variables["texts"]))
+
+    def example(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        assert len((ROOT / "examples" / name).read_text().splitlines()) < 40
+        capsys.readouterr()
+        runpy.run_path(ROOT / "examples" / name)
+        return [int(count) for count in re.findall(r"[Rr]estored (\d+)", capsys.readouterr().out)]
+
+    first, second, third = example("chat.py", "M")
+    assert 0 == first < 64 <= second < third
+    assert example("documents.py", ".", "When?", "M")[0] > 2 * len(TEXT)
 
 
 def test_evaluation(follow):

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from kvcompress.cli.engines import Engine, EngineArguments, EngineName, parse_engine_arguments
-from kvcompress.cli.options import Force, PromptFile, with_model_options
-from kvcompress.cli.paths import check_outputs, read_nonempty_text, shard_paths
+from kvcompress.cli.options import Force, with_model_options
+from kvcompress.cli.paths import check_outputs, shard_paths
+from kvcompress.cli.prompts import MessagesFile, Prompt, PromptFile, read_prompt
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import readable_size, show
 from kvcompress.core.dumps.formats import warn_if_misnamed
@@ -17,33 +18,33 @@ from kvcompress.core.progress import log
 @with_model_options()
 def extract(
     options: ModelOptions,
-    prompt_file: PromptFile,
     output: Annotated[Path, Option("--output", "-o", help="The dump; with several ranks, a folder of one for each.")],
+    prompt_file: PromptFile = None,
+    messages: MessagesFile = None,
     engine: Engine = EngineName.transformers,
     engine_arg: EngineArguments = None,
     force: Force = False,
 ) -> None:
     """Prefill a prompt and write its cache, uncompressed."""
-    arguments = parse_engine_arguments(engine, engine_arg)
+    arguments, prompt = parse_engine_arguments(engine, engine_arg), read_prompt(prompt_file, messages)
     if engine == EngineName.vllm:
-        _extract_in_vllm(options, arguments, prompt_file, output, force)
+        _extract_in_vllm(options, arguments, prompt, output, force)
     else:
-        _extract_in_transformers(options, prompt_file, output, force)
+        _extract_in_transformers(options, prompt, output, force)
 
 
 def _extract_in_vllm(
-    options: ModelOptions, arguments: dict[str, Any], prompt_file: Path, output: Path, force: bool
+    options: ModelOptions, arguments: dict[str, Any], prompt: Prompt, output: Path, force: bool
 ) -> None:
     from kvcompress.connectors.transformers.loading import load_tokenizer
-    from kvcompress.connectors.transformers.prompts import encode_prompt
     from kvcompress.connectors.vllm.offline import NOT_EXCHANGEABLE, offline_vllm, rank_count
     from kvcompress.core.dumps.io import DumpWriter
     from kvcompress.core.dumps.layout import ShardPlace
 
     ranks = rank_count(arguments)
     targets = shard_paths(output, ranks) if ranks > 1 else [output]
-    check_outputs([prompt_file, options.model], targets, force)
-    ids = encode_prompt(load_tokenizer(options), read_nonempty_text(prompt_file))
+    check_outputs([prompt.path, options.model], targets, force)
+    ids = prompt.ids(load_tokenizer(options))
     with whole_outputs() as outputs:
         staged = [outputs.stage(target) for target in targets]
         with offline_vllm(options, arguments) as vllm:
@@ -56,22 +57,20 @@ def _extract_in_vllm(
     _report(output, cache.tokens, cache.nbytes, ranks)
 
 
-def _extract_in_transformers(options: ModelOptions, prompt_file: Path, output: Path, force: bool) -> None:
+def _extract_in_transformers(options: ModelOptions, prompt: Prompt, output: Path, force: bool) -> None:
     from kvcompress.connectors.transformers import extraction
     from kvcompress.connectors.transformers.loading import load_model
-    from kvcompress.connectors.transformers.prompts import encode_prompt
     from kvcompress.connectors.transformers.ranks import ranks_of
     from kvcompress.core.dumps.io import DumpWriter
     from kvcompress.core.dumps.layout import ShardPlace
 
     launch = launched_as()
     targets = shard_paths(output, launch.size) if launch else [output]
-    check_outputs([prompt_file, options.model], targets, force)  # all of them, so that the ranks agree
+    check_outputs([prompt.path, options.model], targets, force)  # all of them, so that the ranks agree
     target = targets[launch.rank if launch else 0]
-    text = read_nonempty_text(prompt_file)
     with whole_output(target) as staged, staged.open("wb") as file:
         model, tokenizer, cache_dtype = load_model(options)
-        cache = extraction.extract(model, encode_prompt(tokenizer, text), dtype=cache_dtype)
+        cache = extraction.extract(model, prompt.ids(tokenizer), dtype=cache_dtype)
         place = ShardPlace(*launch) if launch and launch.size > 1 else None
         DumpWriter(file, cache.layout, cache.token_ids, place).write(cache)
         file.flush()

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from kvcompress.cli.dump_options import DumpOptions, with_dump_options
-from kvcompress.cli.options import Json, MaxNewTokens, Profile, PromptFile, Salt, with_model_options
-from kvcompress.cli.paths import read_nonempty_text
+from kvcompress.cli.options import Json, MaxNewTokens, Profile, Salt, with_model_options
+from kvcompress.cli.prompts import MessagesFile, PromptFile, read_prompt
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import show, show_json
@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 @with_dump_options
 def generate(
     options: ModelOptions,
-    prompt_file: PromptFile,
     reading: DumpOptions,
+    prompt_file: PromptFile = None,
+    messages: MessagesFile = None,
     cache: Annotated[Path | None, Option(help="A .kvc file, dump or folder of shards: the prompt's beginning.")] = None,
     store: Annotated[
         list[str] | None, Option(metavar="URL", help="A tier to restore from and save to; repeats, fastest first.")
@@ -34,6 +35,9 @@ def generate(
     ] = None,
     profile: Profile = None,
     tenant: Salt = None,
+    save_every: Annotated[
+        int | None, Option(min=32, metavar="TOKENS", help="Also saves sliding windows and recurrent state this often.")
+    ] = None,
     max_new_tokens: MaxNewTokens = 64,
     temperature: Annotated[float, Option(min=0, help="Above 0, tokens are sampled.")] = 0,
     as_json: Json = False,
@@ -43,18 +47,18 @@ def generate(
     from kvcompress.connectors.transformers.generation import FirstTokenClock, generate_counting
     from kvcompress.connectors.transformers.loading import load_model
     from kvcompress.connectors.transformers.placement import placement_of
-    from kvcompress.connectors.transformers.prompts import encode_prompt
+    from kvcompress.storage.stats import MISS_REASONS
     from kvcompress.storage.store import Store
 
-    if not store and (codec or tenant):
-        raise UsageError("--codec and --tenant are for a --store; a --cache file names its own codec")
+    if not store and (codec or tenant or save_every):
+        raise UsageError("--codec, --tenant and --save-every are for a --store; a --cache file names its own codec")
     if not cache and reading.are_given:
         raise UsageError("--layout, --shards, --token-ids and --row are for a --cache")
-    prompt = read_nonempty_text(prompt_file)
+    prompt = read_prompt(prompt_file, messages)
     open_cache = cache_loader(cache, reading.hints(), profile) if cache else None
     with Store(store, codec or DEFAULT_CODEC, profile=profile) if store else nullcontext() as opened:
         model, tokenizer, cache_dtype = loaded = load_model(options)
-        ids, part = encode_prompt(tokenizer, prompt), placement_of(model).shape
+        ids, part = prompt.ids(tokenizer, to_answer=True), placement_of(model).shape
         if opened:
             _prepare(opened, loaded)
         load_cache = open_cache(part, model.device) if open_cache else None
@@ -65,13 +69,17 @@ def generate(
 
         started = perf_counter()
         restored = load_cache() if load_cache else None
-        output, (restored_tokens,) = generate_counting(model, ids, restored, opened, tenant, cache_dtype, settings)
+        output, (restored_tokens,), (miss,) = generate_counting(
+            model, ids, restored, opened, tenant, cache_dtype, settings, save_every
+        )
     text, seconds = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True), clock.time - started
     if as_json:
         counts = {"prompt_tokens": len(ids), "restored_tokens": restored_tokens, "ttft_seconds": seconds}
-        show_json({"text": text, **counts})
+        show_json({"text": text, **counts, "miss": miss and {"reason": miss, "meaning": MISS_REASONS[miss]}})
     else:
         log.info("Restored %d of %d prompt tokens; the first new one took %.2f s.", restored_tokens, len(ids), seconds)
+        if miss:
+            log.info("The store gave no more: %s.", MISS_REASONS[miss])
         show(text)
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -28,7 +27,6 @@ OnlyModel = Annotated[str | None, Option("--model", help="Only this model: its n
 OnlyTenant = Annotated[
     str | None, Option("--tenant", "--salt", help="Only this tenant: its salt, or its hash as listed.")
 ]
-PromptFile = Annotated[Path, Option("--prompt-file", help="Text, tokenised as it is, with no chat template.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest reply.")]
 
 _MODEL_HELP = {

@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from kvcompress.cli.dump_options import DumpOptions, ModelIdentity, with_dump_options
 from kvcompress.cli.options import Force, Profile, Salt, Url
-from kvcompress.cli.paths import check_outputs, read_nonempty_text
+from kvcompress.cli.paths import check_outputs
+from kvcompress.cli.prompts import MessagesFile, PromptFile, read_prompt
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.core.display import show
 from kvcompress.core.dumps.formats import warn_if_misnamed
@@ -53,7 +54,8 @@ def get(
     model: Annotated[
         str | None, Option(help="Its name as `store stats` lists it. Only its tokenizer is loaded.")
     ] = None,
-    prompt_file: Annotated[Path | None, Option(help="The prompt, with --model.")] = None,
+    prompt_file: PromptFile = None,
+    messages: MessagesFile = None,
     like: Annotated[Path | None, Option(help="Or a cache file, whose model and tokens are asked for.")] = None,
     model_id: Annotated[str | None, Option(help="The model's digest, if its name is not enough.")] = None,
     cache_dtype: Annotated[str | None, Option(help="If the store has the model's caches in several.")] = None,
@@ -69,19 +71,18 @@ def get(
     from kvcompress.storage.store import Store
     from kvcompress.storage.transfer import export_dump, export_frames, namespace_named, require_no_errors
 
-    check_outputs([prompt_file, like, profile, model], [output], force)
-    if like and not (model or prompt_file):
+    check_outputs([prompt_file, messages, like, profile, model], [output], force)
+    if like and not (model or prompt_file or messages):
         with open_source(like, DumpHints()) as source:
             if source.token_ids is None or source.layout.start:
                 raise InputError(f"{like} lacks the token ids from position 0 on")
             namespace, ids = Namespace.of(source.layout, salt=tenant), as_token_ids(source.token_ids)
-    elif model and prompt_file and not like:
+    elif model and (prompt_file or messages) and not like:
         from kvcompress.connectors.transformers.loading import load_tokenizer
         from kvcompress.connectors.transformers.options import ModelOptions
-        from kvcompress.connectors.transformers.prompts import encode_prompt
 
         namespace = namespace_named(url, model_id or model, cache_dtype, tenant)
-        ids = as_token_ids(encode_prompt(load_tokenizer(ModelOptions(model)), read_nonempty_text(prompt_file)))
+        ids = as_token_ids(read_prompt(prompt_file, messages).ids(load_tokenizer(ModelOptions(model))))
     else:
         raise UsageError("give --model and --prompt-file, or else --like")
 

@@ -1,4 +1,4 @@
-"""What is compared: codecs, eviction alone or before a codec, and ideas that have no byte format yet."""
+"""What is compared: codecs, eviction or joined documents, alone or with a codec, and ideas with no byte format yet."""
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +18,7 @@ from kvcompress.codecs.frames import FrameDecoder
 from kvcompress.codecs.own_code import load_object, running, split_reference
 from kvcompress.codecs.registry import CodecSpec, parse_settings, parse_spec, source_of
 from kvcompress.codecs.transform.profile import Profile
+from kvcompress.connectors.transformers.joining_settings import Joining
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import InputError, UnsupportedError, UsageError, prefixed
 from kvcompress.core.view import empty_view
@@ -26,7 +27,7 @@ from kvcompress.eval.eviction.methods import EVICTIONS, Eviction, Model
 from kvcompress.eval.ideas import Idea, Trial, idea_with_options
 from kvcompress.eval.specs import Stage, expand
 
-Method = Codec | Eviction | Idea
+Method = Codec | Eviction | Idea | Joining
 # Times the reading of stored bytes.
 Transfer = Callable[[bytes], float]
 
@@ -54,7 +55,7 @@ class Contender(NamedTuple):
 
     name: str  # as the user spelled it
     family: str  # the curve that it lies on
-    stages: tuple[Method, ...]  # one, or eviction and then a codec
+    stages: tuple[Method, ...]  # one, or eviction or joining and then a codec
     fingerprint: str
     model: Model = None
 
@@ -74,7 +75,12 @@ class Contender(NamedTuple):
     @property
     def evicts(self) -> bool:
         """An idea alone may too, which shows only in its costs."""
-        return len(self.stages) > 1 or isinstance(self.stages[0], Eviction)
+        return not self.joins and (len(self.stages) > 1 or isinstance(self.stages[0], Eviction))
+
+    @property
+    def joins(self) -> bool:
+        """Its cache is put together from the context's documents, anew for each question."""
+        return isinstance(self.stages[0], Joining)
 
     def round_trip(
         self, cache: KVCache, device: torch.device, transfer: Transfer = lambda _: 0.0, since: int = 0
@@ -88,6 +94,8 @@ class Contender(NamedTuple):
         if isinstance(first, Codec):
             restored, cost = self._code(first, cache.select(start=since) if since else cache, device, transfer)
             return _with_new_positions(cache, restored, since), cost
+        if isinstance(first, Joining):
+            raise UsageError(f"{self.name} needs questions about passages, which only `eval --task qa` has")
         started = perf_counter()
         if isinstance(first, Eviction):
             trial = Trial(cache, None, first.choose(cache, self.model))
@@ -157,7 +165,10 @@ def check_model(entrants: Entrants, model: Model) -> None:
     for name, _, stages, _ in _recipes(entrants):
         if model is None and isinstance(stages[0], Idea) and stages[0].takes_model:
             raise UnsupportedError(f"{name} takes the model, which only `eval` with Transformers as its engine has")
-        if len(stages) > 1 or isinstance(stages[0], Eviction):
+        if isinstance(stages[0], Joining):
+            if model is None:
+                raise UnsupportedError(f"{name} joins caches, which only `eval` with Transformers as its engine can")
+        elif len(stages) > 1 or isinstance(stages[0], Eviction):
             _require_masking(name, model)
 
 
@@ -249,6 +260,8 @@ def _resolve(stage: Stage) -> tuple[Method | CodecSpec, str]:
     """With a hash of its code, if that is the user's."""
     if stage.head in EVICTIONS:
         return parse_settings(str(stage), stage.items, EVICTIONS[stage.head]), ""
+    if stage.head == "documents":
+        return parse_settings(str(stage), stage.items, Joining), ""
     if not (reference := split_reference(stage.head)):
         try:
             spec = parse_spec(str(stage))

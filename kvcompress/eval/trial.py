@@ -9,6 +9,7 @@ from kvcompress.connectors.transformers.batch import divergences
 from kvcompress.core.cache import KVCache
 from kvcompress.core.tensors import as_integers
 from kvcompress.eval.contenders import Contender, Cost
+from kvcompress.eval.documents import Retrieved
 from kvcompress.eval.engines import Engine, Reply
 from kvcompress.eval.journal import digest_of
 from kvcompress.eval.results import Answer, Outcome
@@ -77,6 +78,18 @@ class Trial:
                 expected = expected or replies
                 self._note(number, replies, expected, self._case)
         self._references = [reply.ids for reply in expected]
+        if joining := {number: contender for number, contender in enumerate(contenders) if contender.joins}:
+            self._join(joining, expected)
+
+    def _join(self, contenders: dict[int, Contender], expected: list[Reply]) -> None:
+        case = self._case
+        documents = Retrieved(self._engine, case, self._task.document_starts(case), self._transfer)
+        for number, contender in contenders.items():
+            for place, (cache, cost) in enumerate(documents.joined(contender)):
+                one = slice(place, place + 1)
+                asked = case._replace(questions=case.questions[one], prompts=case.prompts[one], gold=case.gold[one])
+                self._spend(number, cost)
+                self._note(number, self._engine.ask([cache], asked, self._new_tokens)[0], expected[one], asked)
 
     def _follow(self, contenders: Sequence[Contender]) -> None:
         """Each question on the context alone, with KL over the uncompressed run's reply."""
@@ -123,7 +136,7 @@ class Trial:
         """Restored caches by contender. One that is left out has the uncompressed run's answers."""
         batch = first
         for number, contender in enumerate(contenders):
-            if number == 0 and self._earlier:
+            if (number == 0 and self._earlier) or (contender.joins and not isinstance(self._task, Drift)):
                 continue
             restored, cost = contender.round_trip(self._cache, self._engine.facts.device, self._transfer)
             self._spend(number, cost)

@@ -156,7 +156,7 @@ def test_a_cache_that_does_not_belong_is_named(tiny_folder):
     succeed("extract", "--model", tiny_folder, "--prompt-file", "prompt.txt", "-o", "dump")
     Path("other.txt").write_text("Another prompt.")
     generate = ("generate", "--cache", "dump", "--prompt-file")
-    assert "does not begin with the cache's tokens" in fail(*generate, "other.txt", "--model", tiny_folder)
+    assert "does not begin with even half of the cache's tokens" in fail(*generate, "other.txt", "--model", tiny_folder)
     assert "from another model" in fail(*generate, "prompt.txt", "--model", models.save_tiny_llama(Path("m"), seed=1))
 
 

@@ -104,10 +104,10 @@ def test_a_cache_from_another_model_or_shape_is_refused(tiny):
 
 def test_a_prompt_that_does_not_begin_with_the_cache_is_refused(tiny):
     cache = kvc.extract(tiny, [5, 6, 7, 8, 9, 10])
-    with pytest.raises(kvc.MismatchError, match="at position 2 of 6 it has id 99, where the cache has 7"):
+    with pytest.raises(kvc.MismatchError, match="at position 2 of 6 it has id 99, where the cache has id 7"):
         kvc.generate(tiny, [5, 6, 99, 8, 9, 10, 11], cache)
-    with pytest.raises(kvc.MismatchError, match="it ends after 3 of their 6"):
-        kvc.generate(tiny, [5, 6, 7], cache)
+    with pytest.raises(kvc.MismatchError, match="it ends after 2 of their 6"):
+        kvc.generate(tiny, [5, 6], cache)
     with pytest.raises(kvc.MismatchError, match="starts at position 2"):
         kvc.generate(tiny, [7, 8, 9, 10, 11], cache.select(start=2))
     with pytest.raises(kvc.MismatchError, match="no token ids"):

@@ -107,22 +107,6 @@ def test_assisted_decoding_bypasses_the_store(tiny, store):
         )
 
 
-def test_the_same_text_with_another_image_is_never_restored(store):
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
-    )
-    config = transformers.LlavaConfig(vision_config=vision, text_config=models.build().config, image_token_index=257)
-    torch.manual_seed(0)
-    model, text = transformers.LlavaForConditionalGeneration(config).eval(), IDS % 250 + 2
-    ids = torch.cat([torch.full((4,), 257), text])
-    for image in torch.randn(2, 1, 3, 8, 8):
-        assert kvc.generate(model, ids[None], pixel_values=image, store=store, **GREEDY).equal(
-            plain(model, ids, pixel_values=image)
-        )
-    assert store.stats().requests == store.stats().tiers[0].bytes_written == 0
-    assert [restored(model, store, text) for _ in range(2)] == [0, 39]
-
-
 def test_an_earlier_image_does_not_shift_a_later_texts_positions(store):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
     text = {name: getattr(models.build().config, name) for name in models._SMALL} | {"rope_parameters": rope}

@@ -17,6 +17,8 @@ from kvcompress.core.layout import is_narrower
 
 # Set on a cache object that was filled with lossy or rounded values, so that what is computed on top stays marked.
 LOSSY_MARK = "kvcompress_lossy"
+# Set on one that holds joined documents, which must never pass for the prefix that has their tokens.
+JOINED_MARK = "kvcompress_joined"
 
 
 def keeping_cache(model: Model) -> DynamicCache:

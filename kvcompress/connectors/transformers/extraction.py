@@ -1,17 +1,21 @@
 """Takes a cache out of a model."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import Cache
 
-from kvcompress.connectors.transformers.caches import LOSSY_MARK, keeping_cache, read_layers
+from kvcompress.connectors.transformers.caches import JOINED_MARK, LOSSY_MARK, keeping_cache, read_layers
 from kvcompress.connectors.transformers.forward import Model, check_prompt, evaluating, forward
 from kvcompress.connectors.transformers.identity import identify
+from kvcompress.connectors.transformers.images import Images, may_hide_media
 from kvcompress.connectors.transformers.layers import KeepingWindowLayer
 from kvcompress.connectors.transformers.placement import placement_of
+from kvcompress.connectors.transformers.request import Inputs, left_padding, unknown_inputs, with_inputs
 from kvcompress.core.cache import KVCache, TokenIds, as_token_ids, require_cache
-from kvcompress.core.errors import InputError, UsageError
+from kvcompress.core.errors import InputError, UnsupportedError, UsageError
 from kvcompress.core.tensors import rounded_to
 from kvcompress.storage.index.plan import first_needed
 
@@ -22,31 +26,60 @@ _POSITION_TOLERANCE = 0.03  # a few times the rounding of bf16
 
 
 def extract(
-    model: Model, token_ids: TokenIds, *, dtype: torch.dtype | None = None, piece_tokens: int = PIECE_TOKENS
+    model: Model, token_ids: Inputs, *, dtype: torch.dtype | None = None, piece_tokens: int = PIECE_TOKENS
 ) -> KVCache:
     """Prefills one sequence and returns its cache, rounded to `dtype` if that is given.
 
-    Under tensor parallelism it holds this rank's heads; `gather` joins them. Recurrent state cannot be cut back, so
-    for a model that has some the last token is left out, and the cache serves this prompt as well as longer ones.
+    It takes ids, or what `apply_chat_template` or a processor returns. Under tensor parallelism the cache holds this
+    rank's heads; `gather` joins them. Recurrent state cannot be cut back, so for a model that has some the last token
+    is left out, and the cache serves this prompt as well as longer ones.
     """
-    ids = as_token_ids(token_ids)
-    if not len(ids):
-        raise InputError("the prompt is empty")
-    check_prompt(model, ids)
+    ids, images = one_prompt(model, token_ids)
     if placement_of(model).has_state and len(ids) > 1:
         ids = ids[:-1]
     past = keeping_cache(model)
-    prefill(model, ids, past, 0, piece_tokens)
+    prefill(model, ids, past, 0, piece_tokens, images)
     for layer in past.layers if dtype else ():
         # In place of the originals, one at a time, so that the cache is never there twice.
         for name in ("keys", "values"):
             if (tensor := getattr(layer, name, None)) is not None and dtype:
                 setattr(layer, name, rounded_to(tensor, dtype))
-    return KVCache(read_layers(model, past), ids, model=identify(model))
+    return KVCache(read_layers(model, past), images.keys[: len(ids)] if images else ids, model=identify(model))
+
+
+def one_prompt(model: Model, given: Inputs) -> tuple[torch.Tensor, Images | None]:
+    """Its `[tokens]` ids, checked."""
+    token_ids, inputs = with_inputs(given, {})
+    ids = as_token_ids(token_ids)  # type: ignore[arg-type]
+    if not len(ids):
+        raise InputError("the prompt is empty")
+    if not torch.as_tensor(inputs.get("attention_mask", True)).all():
+        raise InputError("the prompt is padded; tokenise it alone")
+    with _refusing():
+        if inputs and (others := unknown_inputs(model, inputs)):
+            raise UnsupportedError(", ".join(others))
+        images = Images.of(model, ids, inputs)
+    check_prompt(model, ids)
+    return ids, images
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"a cache's token ids cannot stand for a prompt with {error}") from None
 
 
 @torch.no_grad()
-def prefill(model: Model, ids: torch.Tensor, past: Cache, done: int, piece_tokens: int = PIECE_TOKENS) -> None:
+def prefill(
+    model: Model,
+    ids: torch.Tensor,
+    past: Cache,
+    done: int,
+    piece_tokens: int = PIECE_TOKENS,
+    images: Images | None = None,
+) -> None:
     """Computes `[tokens]` ids from `done` on. Windows keep what a store or the same prompt again would need."""
     if piece_tokens < 1:
         raise UsageError("a piece must hold at least one token")
@@ -54,9 +87,10 @@ def prefill(model: Model, ids: torch.Tensor, past: Cache, done: int, piece_token
     masked_tokens = min(piece_tokens, max(_MASK_ENTRIES // max(len(ids), 1), 32))
     with evaluating(model):
         while done < len(ids):
-            piece = ids[done : done + (masked_tokens if done or has_windows else piece_tokens)]
-            forward(model, piece[None], past)
-            done += len(piece)
+            stop = min(done + (masked_tokens if done or has_windows else piece_tokens), len(ids))
+            stop, inputs = images.piece(done, stop) if images else (stop, {})
+            forward(model, ids[None, done:stop], past, 1, **inputs)
+            done = stop
             for layer in past.layers:
                 if isinstance(layer, KeepingWindowLayer):
                     layer.keep_from(first_needed(layer.sliding_window, layer.get_seq_length() - 1))
@@ -76,16 +110,19 @@ def from_transformers(
     attention_mask: torch.Tensor | None = None,
     *,
     row: int | None = None,
+    inputs: Mapping[str, Any] | None = None,
 ) -> KVCache:
     """A view of one sequence of the cache object that `model` filled.
 
     `token_ids` may have one id more than the cache has tokens, as the output of `generate` does. For a batch, give
     the `[batch, tokens]` ids, the `row` to take and, if it was padded on the left, the prompts' `attention_mask`;
     positions must then have been counted from each row's first real token, as `generate` does. The rows of a beam
-    search's cache are not those of its output.
+    search's cache are not those of its output. A prompt with images needs the `inputs` that its processor gave.
     """
     if not hasattr(past, "layers"):
         raise InputError(f"expected a Transformers cache object, not a {type(past).__name__}")
+    if getattr(past, JOINED_MARK, False):
+        raise InputError("the cache holds documents that were cached apart, so it is not that of its tokens")
     rows = max((len(layer.keys) for layer in past.layers if getattr(layer, "keys", None) is not None), default=0)
     if (row is None and rows != 1) or not 0 <= (row or 0) < rows:
         raise InputError(f"the cache holds {rows} sequences; say which with row=")
@@ -101,10 +138,33 @@ def from_transformers(
     ids = ids[padding:length]
     check_prompt(model, ids)
     layers = read_layers(model, past, row or 0, len(ids))
-    cache = KVCache(layers, ids, model=identify(model), lossy=getattr(past, LOSSY_MARK, False))
+    keys = _keys_of(model, ids, inputs or {}, is_alone=rows == 1 and not padding)
+    cache = KVCache(layers, keys, model=identify(model), lossy=getattr(past, LOSSY_MARK, False))
     if padding and not cache.layout.lossy:
         _check_positions(model, cache, ids)
     return cache
+
+
+def _keys_of(model: Model, ids: torch.Tensor, inputs: Mapping[str, Any], is_alone: bool) -> torch.Tensor:
+    """Placeholders are the same for every image, so they must never be a cache's token ids."""
+    keys = ids
+    if inputs:
+        with _refusing():
+            if not is_alone and inputs.get("pixel_values") is not None:
+                raise UnsupportedError("images in a batch, or with padding")
+        prompt, images = one_prompt(model, inputs) if is_alone else (ids, None)
+        if images and not ids[: len(prompt)].equal(prompt):
+            raise InputError("the token ids do not begin with the input_ids of the inputs")
+        keys = torch.cat([images.keys, ids[len(prompt) :]]) if images else ids
+    is_plain_text = (
+        bool(inputs) and not unknown_inputs(model, with_inputs(inputs, {})[1]) and inputs.get("pixel_values") is None
+    )
+    if not is_plain_text and may_hide_media(model, keys):
+        raise InputError(
+            "the prompt may have images or other media, and token ids do not tell one from another; "
+            "give inputs=, the processor's output"
+        )
+    return keys
 
 
 def _check_positions(model: Model, cache: KVCache, ids: torch.Tensor) -> None:
@@ -115,12 +175,3 @@ def _check_positions(model: Model, cache: KVCache, ids: torch.Tensor) -> None:
             found = cache.layers[index].tensors[name][:, :1].float()
             if (found - expected).norm() > _POSITION_TOLERANCE * expected.float().norm():
                 raise InputError("the row's first token is not at position 0; prefill with position_ids from the mask")
-
-
-def left_padding(attention_mask: torch.Tensor) -> list[int]:
-    """How many tokens at the start of each row of a `[batch, tokens]` mask are padding."""
-    mask = torch.atleast_2d(torch.as_tensor(attention_mask)).bool()
-    if (mask[:, :-1] & ~mask[:, 1:]).any():
-        raise InputError("prompts must be padded on the left only; set the tokenizer's padding_side to 'left'")
-    padding: list[int] = (~mask).sum(1).tolist()
-    return padding

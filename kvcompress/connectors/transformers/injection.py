@@ -6,24 +6,30 @@ import torch
 from transformers import Cache
 
 from kvcompress.connectors.transformers.caches import to_transformers
+from kvcompress.connectors.transformers.extraction import one_prompt
 from kvcompress.connectors.transformers.forward import Model, check_prompt, forget_last_image
 from kvcompress.connectors.transformers.identity import identify
+from kvcompress.connectors.transformers.images import Images
 from kvcompress.connectors.transformers.layers import read_layer
 from kvcompress.connectors.transformers.placement import placement_of
-from kvcompress.core.cache import KVCache, TokenIds, as_token_ids, require_cache
-from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.connectors.transformers.request import Inputs
+from kvcompress.core.cache import KVCache, require_cache
+from kvcompress.core.errors import InputError, MismatchError, UnsupportedError
 from kvcompress.core.layout import span
 from kvcompress.core.shards import whole_layout
+from kvcompress.storage.keys import NO_TOKEN
 
 
-def inject(model: Model, cache: KVCache, prompt_ids: TokenIds, *, into: Cache | None = None) -> Cache:
+def inject(model: Model, cache: KVCache, prompt_ids: Inputs, *, into: Cache | None = None) -> Cache:
     """A Transformers cache from which `model` can go on with the prompt, which must begin with the cache's tokens.
 
     It is a `DynamicCache`, or else `into`, which must be empty: a `StaticCache`, say. Under tensor parallelism each
     rank takes its own heads. The prompt's last token is always left out: `generate` is silently wrong with nothing
     left to compute.
     """
-    ids = as_token_ids(prompt_ids)
+    ids, images = one_prompt(model, prompt_ids)
+    if images:
+        raise UnsupportedError("a prompt with images needs more than its cache to go on; give both to `generate`")
     prefix = usable_prefix(model, cache, ids)
     if into is not None:
         _check_target(model, into, len(ids))
@@ -31,11 +37,9 @@ def inject(model: Model, cache: KVCache, prompt_ids: TokenIds, *, into: Cache | 
     return to_transformers(model, [prefix], into)
 
 
-def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor) -> KVCache:
+def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor, images: Images | None = None) -> KVCache:
+    """For a prompt that has been checked."""
     require_cache(cache)
-    if not len(ids):
-        raise InputError("the prompt is empty")
-    check_prompt(model, ids)
     _check_model(model, cache)
     if cache.layout.start:
         raise MismatchError(f"the cache starts at position {cache.layout.start}, so it is not a prompt's beginning")
@@ -43,9 +47,9 @@ def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor) -> KVCache:
         raise MismatchError(
             "the cache has no token ids, so it cannot be matched with the prompt; add `token_ids` to it"
         )
-    check_prompt(model, cache.token_ids)
-    _check_beginning(ids, cache.token_ids)
-    return cache.select(end=min(cache.tokens, len(ids) - 1))
+    check_prompt(model, cache.token_ids.where(cache.token_ids < NO_TOKEN, 0))
+    end = min(_agreeing(images.keys if images else ids, cache.token_ids), len(ids) - 1)
+    return cache.select(end=images.outside(end) if images else end)
 
 
 def _check_target(model: Model, into: Any, tokens: int) -> None:
@@ -85,15 +89,17 @@ def _check_model(model: Model, cache: KVCache) -> None:
             )
 
 
-def _check_beginning(prompt: torch.Tensor, cached: torch.Tensor) -> None:
-    problem = "the prompt does not begin with the cache's tokens"
-    shared = min(len(prompt), len(cached))
-    if len(differing := (prompt[:shared] != cached[:shared]).nonzero()):
-        at = int(differing[0])
-        hint = "; text added to a prompt can change how its end is tokenised" if 0 < at >= len(cached) - 2 else ""
-        raise MismatchError(
-            f"{problem}: at position {at} of {len(cached)} it has id {int(prompt[at])}, "
-            f"where the cache has {int(cached[at])}{hint}"
-        )
-    if len(prompt) < len(cached):
-        raise MismatchError(f"{problem}: it ends after {len(prompt)} of their {len(cached)}")
+def _agreeing(prompt: torch.Tensor, cached: torch.Tensor) -> int:
+    """Text that is added to a prompt can change how its end is tokenised. A cache that mostly differs is another's."""
+    shortest = min(len(prompt), len(cached))
+    shared = int(prompt[:shortest].eq(cached[:shortest]).cumprod(0).sum())
+    if 2 * shared >= len(cached):
+        return shared
+    problem = "the prompt does not begin with even half of the cache's tokens"
+    if shared == len(prompt):
+        raise MismatchError(f"{problem}: it ends after {shared} of their {len(cached)}")
+    ours, theirs = ("an image" if ids[shared] >= NO_TOKEN else f"id {int(ids[shared])}" for ids in (prompt, cached))
+    raise MismatchError(
+        f"{problem}: at position {shared} of {len(cached)} it has {ours}, "
+        f"where the cache has {'another' if ours == theirs else theirs}"
+    )

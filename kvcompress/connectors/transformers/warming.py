@@ -74,7 +74,7 @@ class Warmer:
         start = 0
         for end in ends:
             hit = self._store.read_into(FrameSink(), self._namespace, ids[:end], wanted=Wanted(start=start))
-            if hit.plan.tokens < end:
+            if hit.plan.tokens < end or any(replica.donor for replica in hit.plan.replicas):
                 return False
             start = entry_start(end)
         return True

@@ -1,17 +1,13 @@
-"""Gets between a Transformers model and its attention: to hide dropped tokens from each head, and to see queries."""
+"""What eviction needs of a Transformers model: to hide dropped tokens from each head, and to see attention."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
-from transformers import AttentionInterface, AttentionMaskInterface, Cache, DynamicCache
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import eager_mask
+from transformers import Cache, DynamicCache
 
+from kvcompress.connectors.transformers.attention import Attention, hooked
 from kvcompress.connectors.transformers.caches import keeping_cache, to_transformers
 from kvcompress.connectors.transformers.extraction import prefill
 from kvcompress.connectors.transformers.forward import Model, evaluating, forward, text_config
@@ -19,53 +15,6 @@ from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import InputError, UnsupportedError
 from kvcompress.eval.eviction.masks import Evicted, keep_of
-
-_IMPLEMENTATION = "kvcompress"
-
-
-class Attention(NamedTuple):
-    """What one layer's attention is about to compute."""
-
-    layer: int
-    query: torch.Tensor  # [rows, query heads, queries, width]
-    key: torch.Tensor  # [rows, KV heads, keys, width]
-    mask: torch.Tensor  # [rows, 1 or query heads, queries, keys], which is added to the logits
-    scaling: float
-
-
-# Gives the mask to use instead.
-Hook = Callable[[Attention], torch.Tensor]
-# The hooks, and whether the model had eager attention.
-_active = ContextVar[tuple[tuple[Hook, ...], bool]]("kvcompress_attention")
-
-
-def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
-    hooks, is_eager = _active.get()
-    scaling = options.get("scaling") or query.shape[-1] ** -0.5
-    for hook in hooks:
-        attention_mask = hook(Attention(module.layer_idx, query, key, attention_mask, scaling))
-    # Only a model's own function knows of its learned sinks and capped logits.
-    needs_own = is_eager or any(options.get(name) is not None for name in ("softcap", "s_aux"))
-    attend = sys.modules[type(module).__module__].eager_attention_forward if needs_own else sdpa_attention_forward
-    return attend(module, query, key, value, attention_mask, **options)
-
-
-AttentionInterface.register(_IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(_IMPLEMENTATION, eager_mask)
-
-
-@contextmanager
-def _hooked(model: Model, hook: Hook) -> Iterator[None]:
-    config = text_config(model)
-    before = config._attn_implementation
-    hooks, is_eager = _active.get(((), before == "eager"))
-    token = _active.set(((*hooks, hook), is_eager))
-    config._attn_implementation = _IMPLEMENTATION
-    try:
-        yield
-    finally:
-        config._attn_implementation = before
-        _active.reset(token)
 
 
 @torch.no_grad()
@@ -80,7 +29,7 @@ def require_maskable(model: Model) -> None:
         heads[attention.layer] = attention.key.shape[1]
         return attention.mask
 
-    with evaluating(model), _hooked(model, count):
+    with evaluating(model), hooked(model, count):
         forward(model, torch.zeros(1, 1, dtype=torch.int64), keeping_cache(model))
     if any(layer.tensors and heads.get(index) != layer.heads for index, layer in shape.layers.items()):
         raise UnsupportedError(
@@ -124,7 +73,7 @@ def resumed(model: Model, caches: Sequence[KVCache], into: Cache | None = None) 
         by_query_head = dropped.repeat_interleave(attention.query.shape[1] // dropped.shape[1], 1)
         return attention.mask.where(~by_query_head[:, :, None].to(attention.mask.device), -torch.inf)
 
-    with _hooked(model, hide):
+    with hooked(model, hide):
         yield past
 
 
@@ -144,9 +93,7 @@ def recent_attention(model: Model, cache: KVCache, count: int) -> dict[int, torc
 
     def observe(attention: Attention) -> torch.Tensor:
         if attention.layer in keep:
-            groups = attention.query.shape[1] // attention.key.shape[1]
-            logits = attention.query[0].float() @ attention.key[0].float().repeat_interleave(groups, 0).mT
-            found = (logits * attention.scaling + attention.mask[0]).softmax(-1).nan_to_num()
+            found = attention.weights()
             weights[attention.layer] = pad(found, (keep[attention.layer].shape[1] - found.shape[2], 0))
         return attention.mask
 
@@ -158,7 +105,7 @@ def recent_attention(model: Model, cache: KVCache, count: int) -> dict[int, torc
         earlier = Evicted(earlier, {index: kept[:, :first] for index, kept in keep.items()})
     with evaluating(model), resumed(model, [earlier], keeping_cache(model)) as past:
         prefill(model, ids[:first], past, earlier.tokens)
-        with _hooked(model, observe):
+        with hooked(model, observe):
             forward(model, ids[None, first:], past)
     ranks = placement_of(model).ranks
     return {index: torch.cat(ranks.gather(ours)) for index, ours in weights.items()}

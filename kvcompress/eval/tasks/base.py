@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 from kvcompress.connectors.transformers.forward import Tokenizer
+from kvcompress.core.errors import UsageError
 from kvcompress.eval.data import Question
 
 # As Qwen and DeepSeek, Magistral, and gpt-oss mark them.
@@ -43,6 +44,10 @@ class Task(ABC):
     def new_tokens_for(self, case: Case) -> int:
         """The longest reply to this case's questions."""
         return self.max_new_tokens
+
+    def document_starts(self, case: Case) -> list[int]:
+        """The position of each passage in the case's context."""
+        raise UsageError("documents are joined for questions about passages, which only `--task qa` has")
 
     @property
     def reading(self) -> object:

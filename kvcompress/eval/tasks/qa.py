@@ -7,6 +7,7 @@ from typing import Any
 from kvcompress.connectors.transformers.forward import Tokenizer
 from kvcompress.connectors.transformers.prompts import encode, encode_prompt
 from kvcompress.core.errors import UsageError
+from kvcompress.core.progress import warn_once
 from kvcompress.eval.data import Conversation, Passage, Question, read_questions
 from kvcompress.eval.metrics import STATED
 from kvcompress.eval.tasks.base import Case, Task, final_answer
@@ -124,6 +125,19 @@ class QuestionAnswering(Task):
 
     def new_tokens_for(self, case: Case) -> int:
         return max(map(self._longest_reply, case.questions))
+
+    def document_starts(self, case: Case) -> list[int]:
+        """A blank line ends a passage."""
+        opening = encode_prompt(self._tokenizer, self._frame(case.questions[0]).before)
+        starts, text = [min(max(len(opening), 1), len(case.context) - 1)], ""
+        for position in range(starts[0], len(case.context)):
+            piece = self._tokenizer.decode(case.context[position])
+            if text.strip() and text.endswith("\n\n") and not piece.startswith("\n"):
+                starts, text = [*starts, position], ""
+            text += piece
+        if len(starts) == 1:
+            warn_once("A context has only one passage, and so nothing to join. A blank line ends a passage.")
+        return starts
 
     @property
     def reading(self) -> object:
