@@ -254,7 +254,7 @@ def test_a_sleep_keeps_the_cache_unless_the_weights_change(wide_folder, wide, tm
         vllm.run(IDS)
         assert vllm.loaded == 400
         sleep(vllm, flip)
-        assert (vllm.run(IDS[:400]), vllm.loaded, vllm.counts["resets:kept"]) == (greedy(wide, IDS[:400]), 256, 2)
+        assert (vllm.run(IDS[:400]), vllm.loaded, vllm.counts["resets:kept"]) == (greedy(wide, IDS[:400]), 384, 2)
 
 
 @pytest.mark.parametrize(("keep", "loaded"), [(False, 0), (True, 599)])
