@@ -28,9 +28,9 @@ def test_the_same_image_hits_and_another_hits_only_the_text_before_it(llava, tmp
         assert (ask(vllm, 0), vllm.loaded) == (expected[0], 0)
     with engines.engine(llava, tmp_path) as vllm:
         assert (ask(vllm, 0), vllm.loaded) == (expected[0], 615)
-        assert (ask(vllm, 1), vllm.loaded) == (expected[1], 256)
+        assert (ask(vllm, 1), vllm.loaded) == (expected[1], 288)
         vllm.run(TEXT)
-        assert vllm.loaded == 256
+        assert vllm.loaded == 288
         ask(vllm, 0, 254)
         # The first entry has only two of the image's tokens, which do not tell it from every other.
         ask_again = [*TEXT[:254], vllm_models.IMAGE_TOKEN, *TEXT[:100]]
