@@ -87,7 +87,7 @@ def test_windows_with_chunked_prefill_and_vllms_own_cache(tmp_path, keeps_all_bl
 def test_a_latent_cache_serves_a_longer_prompt_through_the_transform(tmp_path, tokenizer, home):
     model = saved(tmp_path / "model", "deepseek_v3")
     kvc.calibrate(model, tokenizer, samples=4, sample_tokens=96, group_layers=1)
-    with engines.engine(tmp_path / "model", tmp_path / "store", _PLAIN_ROPE, codec="transform:step=0.0002") as vllm:
+    with engines.engine(tmp_path / "model", tmp_path / "store", _PLAIN_ROPE, codec="transform:step=0.00002") as vllm:
         vllm.run(IDS[:300])
         assert (vllm.run(IDS), vllm.loaded) == (greedy(model, IDS), 300)
 
