@@ -6,11 +6,10 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from secrets import token_hex
@@ -19,7 +18,7 @@ from unittest import mock
 
 import pytest
 
-from support.servers import wait_until
+from support.servers import free_port, wait_until
 
 BUCKET = "caches"
 ACCESS_KEY, READER_KEY, SECRET = "dummy-writer", "dummy-reader", "dummy/s3cr3t"
@@ -61,11 +60,7 @@ class Seaweed:
         # For this class's own requests: obstore would not work in any process that is forked after it.
         identities.append({"name": "anonymous", "actions": ["Admin"]})
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-        with ExitStack() as held:
-            names = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
-            ports = {
-                name: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in names
-            }
+        ports = {f"{service}.port{kind}": free_port() for service in _SERVICES for kind in ("", ".grpc")}
         self.port, self._ports = ports["s3.port"], ports
         # By default it listens on the machine's own address.
         command = ["weed", "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]

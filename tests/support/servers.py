@@ -29,9 +29,36 @@ def require_valkey():
         pytest.fail(message) if os.environ.get("KVCOMPRESS_REQUIRE_SERVERS") else pytest.skip(message)
 
 
+def _bind(port):
+    """A socket that holds the port, or None if it is taken."""
+    holder = socket.socket()
+    try:
+        holder.bind(("127.0.0.1", port))
+    except OSError:
+        holder.close()
+        return None
+    return holder
+
+
+def _own_ports():
+    """They lie below those that the kernel hands out. A process owns a block for as long as it holds the first."""
+    holders = []
+    for first in range(20_000, 32_700, 100):
+        if holder := _bind(first):
+            holders.append(holder)
+            yield from range(first + 1, first + 100)
+
+
+_ports = _own_ports()
+_ports_lock = threading.Lock()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """No connection, other test process or later call takes it, so it is still free when a server starts again."""
+    with _ports_lock:
+        holder = next(filter(None, map(_bind, _ports)))
+    with holder:
+        return holder.getsockname()[1]
 
 
 def wait_until(condition, seconds=30):
@@ -68,7 +95,8 @@ class Server:
 
     def start(self):
         command = [*self._program, "--bind", "127.0.0.1", "--save", "", "--unixsocket", "s", *self._options]
-        self.process = subprocess.Popen(list(map(str, command)), cwd=self._folder, stdout=subprocess.DEVNULL)
+        with (self._folder / "log").open("wb") as log:
+            self.process = subprocess.Popen(list(map(str, command)), cwd=self._folder, stdout=log)
         try:
             wait_until(self._answers)
         except BaseException:
@@ -76,7 +104,7 @@ class Server:
             raise
 
     def _answers(self):
-        assert self.process.poll() is None, "redis-server did not start"
+        assert self.process.poll() is None, f"the server did not start:\n{(self._folder / 'log').read_text()}"
         with suppress(redis.ConnectionError):
             return self.client().ping()
 
@@ -110,12 +138,19 @@ class Server:
 
 class Cluster:
     def __init__(self, folder, size=3, program=("redis-server",)):
+        self.nodes = []
+        try:
+            self._start(folder, size, program)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _start(self, folder, size, program):
         buses = [free_port() for _ in range(size)]
         # A long timeout, so that a paused node is not voted out while a test watches what it does to a store.
         options = ("--cluster-enabled", "yes", "--cluster-announce-ip", "127.0.0.1", "--cluster-node-timeout", 60000)
-        self.nodes = [
-            Server(folder / str(n), *options, "--cluster-port", bus, program=program) for n, bus in enumerate(buses)
-        ]
+        for number, bus in enumerate(buses):
+            self.nodes.append(Server(folder / str(number), *options, "--cluster-port", bus, program=program))
         self._folder, self._options = folder, options
         self.url = f"redis+cluster://127.0.0.1:{self.nodes[0].port}"
         for number, node in enumerate(self.nodes):
