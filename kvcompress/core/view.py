@@ -39,10 +39,14 @@ class KVView:
     """The positions, layers and heads of `layout`. This class can only be read, and only on the host."""
 
     device = _CPU
-    cache_end = 0  # if it is a slice of a longer cache
+    sliced_from = 0  # the end of the longer cache, if it is a slice of one
 
     def __init__(self, source: CacheSource) -> None:
         self.layout, self._source = source.layout, source
+
+    @property
+    def cache_end(self) -> int:
+        return max(self.sliced_from, self.layout.end)
 
     def read(self, part: Layout) -> KVCache:
         """The values that `part`, a selection from `layout`, describes. They may be the view's own memory."""

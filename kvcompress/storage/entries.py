@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import xxhash
 
 from kvcompress.codecs.entropy import Buffer
-from kvcompress.codecs.frame_header import Frame, PackedLayout
+from kvcompress.codecs.frame_header import Frame, PackedLayout, pack_frame
 from kvcompress.codecs.records import Pieces, Record, checksum_of, pack_record, split_records
 from kvcompress.core.errors import FormatError
 from kvcompress.core.layout import ModelId
@@ -54,6 +54,11 @@ def pack_entry(key: str, frames: Sequence[Pieces], room: memoryview | None = Non
     joined = room[-size:] if room and size <= len(room) else borrow(size).data
     _native.join_into(pieces, joined)
     return joined.toreadonly()
+
+
+def entry_of(key: str, frames: Iterable[Frame]) -> Value:
+    """For frames that were opened, which get their headers and checksums anew."""
+    return pack_entry(key, [pack_frame(frame.representation, frame.layout, frame.payload) for frame in frames])
 
 
 def open_entry(key: str, value: Value, *, is_verified: bool = False) -> list[Frame]:

@@ -21,7 +21,7 @@ from kvcompress.core.errors import InputError, StoreError, UsageError
 from kvcompress.core.files import PathLike
 from kvcompress.core.progress import Watched, track_bytes
 from kvcompress.storage.catalogue import Catalogue
-from kvcompress.storage.entries import UNVERIFIED, Packed, pack_entry
+from kvcompress.storage.entries import UNVERIFIED, Packed, entry_of
 from kvcompress.storage.formats import FULL, STATE, Chunk, Format, Formats
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.index.search import Search
@@ -171,7 +171,7 @@ def _batches(container: Container, chain: Chain, chosen: Format) -> Iterator[dic
             continue  # unfinished, or a window's first entry that lacks its beginning
         key = chain.key(chunk.end, chosen.tag, f"{'s' if kind == STATE else 'l'}{group[0]}")
         values, notes, raw_bytes = whole.get(chunk, Packed({}, [], 0))
-        values[key] = pack_entry(key, [pack_frame(f.representation, f.layout, f.payload) for f in frames])
+        values[key] = entry_of(key, frames)
         whole[chunk] = Packed(values, [*notes, UNVERIFIED], raw_bytes + sum(f.layout.nbytes for f in frames))
         complete = all(len(packed.values) == len(chosen.groups[at.kind]) for at, packed in whole.items())
         if complete and sum(packed.size for packed in whole.values()) >= _BATCH_BYTES:

@@ -94,8 +94,9 @@ def test_a_cache_object_with_an_image_is_never_stored_under_its_placeholders():
     model, inputs = build("llava"), inputs_for("llava", [1])
     output = model.generate(**inputs, **WITH_LOGITS)
     past = output[cache_argument(model)]
-    with pytest.raises(kvc.InputError, match="give inputs="):
-        kvc.from_transformers(model, past, output.sequences)
+    for given in (None, {"input_ids": inputs["input_ids"]}):
+        with pytest.raises(kvc.InputError, match="give inputs="):
+            kvc.from_transformers(model, past, output.sequences, inputs=given)
     with kvc.Store("memory://") as store:
         store.put(kvc.from_transformers(model, past, output.sequences, inputs=inputs))
         assert store.get(kvc.namespace(model), inputs["input_ids"]).tokens == 0

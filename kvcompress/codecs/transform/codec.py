@@ -134,7 +134,7 @@ class TransformCodec(DeviceCodec):
 
     def encode_batch(self, view: KVView, chunks: Iterable[Layout]) -> Iterator[list[Buffer]]:
         for_view = copy(self)
-        for_view._end = max(view.cache_end, view.layout.end)
+        for_view._end = view.cache_end
         return DeviceCodec.encode_batch(for_view, view, chunks)
 
     def encode_pieces(self, block: KVCache) -> list[Buffer]:

@@ -10,7 +10,7 @@ from transformers import Cache
 from kvcompress.connectors.transformers.caches import JOINED_MARK, LOSSY_MARK, keeping_cache, read_layers
 from kvcompress.connectors.transformers.forward import Model, check_prompt, evaluating, forward
 from kvcompress.connectors.transformers.identity import identify
-from kvcompress.connectors.transformers.images import Images, may_hide_media
+from kvcompress.connectors.transformers.images import Images, has_placeholders, hides_placeholders
 from kvcompress.connectors.transformers.layers import KeepingWindowLayer
 from kvcompress.connectors.transformers.placement import placement_of
 from kvcompress.connectors.transformers.request import Inputs, left_padding, unknown_inputs, with_inputs
@@ -147,22 +147,19 @@ def from_transformers(
 
 def _keys_of(model: Model, ids: torch.Tensor, inputs: Mapping[str, Any], is_alone: bool) -> torch.Tensor:
     """Placeholders are the same for every image, so they must never be a cache's token ids."""
-    keys = ids
-    if inputs:
+    keys, is_described = ids, bool(inputs) and not unknown_inputs(model, with_inputs(inputs, {})[1])
+    if inputs.get("pixel_values") is not None and not is_alone:
         with _refusing():
-            if not is_alone and inputs.get("pixel_values") is not None:
-                raise UnsupportedError("images in a batch, or with padding")
-        prompt, images = one_prompt(model, inputs) if is_alone else (ids, None)
+            raise UnsupportedError("images in a batch, or with padding")
+    if inputs and is_alone:
+        prompt, images = one_prompt(model, inputs)
         if images and not ids[: len(prompt)].equal(prompt):
             raise InputError("the token ids do not begin with the input_ids of the inputs")
         keys = torch.cat([images.keys, ids[len(prompt) :]]) if images else ids
-    is_plain_text = (
-        bool(inputs) and not unknown_inputs(model, with_inputs(inputs, {})[1]) and inputs.get("pixel_values") is None
-    )
-    if not is_plain_text and may_hide_media(model, keys):
+    if has_placeholders(model, keys) or (hides_placeholders(model) and not is_described):
         raise InputError(
             "the prompt may have images or other media, and token ids do not tell one from another; "
-            "give inputs=, the processor's output"
+            "give inputs=, the processor's whole output"
         )
     return keys
 

@@ -18,6 +18,7 @@ Tensors = dict[str, torch.Tensor]
 _BY_IMAGE = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes", "image_position_ids")
 _BY_TOKEN = ("token_type_ids", "mm_token_type_ids")
 IMAGE_INPUTS = (*_BY_IMAGE, *_BY_TOKEN)
+_MEDIA = ("image", "video", "audio")
 _MEDIA_CONFIGS = ("vision_config", "audio_config")
 _NOT_SETTINGS = ("text_config", "transformers_version", "architectures", "dtype", "use_cache")
 
@@ -89,12 +90,14 @@ def placeholder_ids(model: Model, *kinds: str) -> list[int]:
     return [token for token in found if isinstance(token, int)]
 
 
-def may_hide_media(model: Model, ids: torch.Tensor) -> bool:
-    """Whether a prompt with these `[tokens]` ids could have had an image or another medium."""
-    known = placeholder_ids(model, "image", "video", "audio")
-    if not known:
-        return any(getattr(model.config, name, None) is not None for name in _MEDIA_CONFIGS)
-    return bool(torch.isin(ids, torch.tensor(known)).any())
+def has_placeholders(model: Model, ids: torch.Tensor) -> bool:
+    return bool(torch.isin(ids, torch.tensor(placeholder_ids(model, *_MEDIA), dtype=torch.int64)).any())
+
+
+def hides_placeholders(model: Model) -> bool:
+    """Whether it takes media, and its config does not say which ids stand for them."""
+    takes_media = any(getattr(model.config, name, None) is not None for name in _MEDIA_CONFIGS)
+    return takes_media and not placeholder_ids(model, *_MEDIA)
 
 
 def _divided(inputs: Tensors, is_image: torch.Tensor) -> tuple[list[_Image], bool]:

@@ -11,7 +11,7 @@ from kvcompress.core.errors import FormatError, UnsupportedError
 from kvcompress.storage.entries import open_fork, pack_fork
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.index.plan import Donor
-from kvcompress.storage.keys import ENTRY_TOKENS, FORK_TOKENS, MARKER, Chain
+from kvcompress.storage.keys import ENTRY_TOKENS, FORK_SUFFIX, FORK_TOKENS, Chain
 
 
 class Fork(NamedTuple):
@@ -47,7 +47,7 @@ def fork_to(chain: Chain, at: int, end: int) -> dict[str, bytes]:
 
 
 def fork_key(chain: Chain, at: int) -> str:
-    return chain.key(at, MARKER, f"l{FORK_TOKENS}")
+    return chain.stem(at) + FORK_SUFFIX
 
 
 def _positions(at: int, end: int) -> list[int]:

@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol, cast
 import torch
 
 from kvcompress.codecs.base import Status
-from kvcompress.codecs.frame_header import Frame, pack_frame
+from kvcompress.codecs.frame_header import Frame
 from kvcompress.core.errors import FormatError, UnsupportedError
 from kvcompress.core.memory import Value
 from kvcompress.core.threads import map_in_threads, thread_count
 from kvcompress.runtime.stages import stage
-from kvcompress.storage.entries import BARE, UNVERIFIED, VERIFIED, Packed, pack_entry
+from kvcompress.storage.entries import BARE, UNVERIFIED, VERIFIED, Packed, entry_of
 from kvcompress.storage.formats import STATE, Chunk, Format, Formats
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.index.plan import LoadPlan, Replica, Wanted, needed_chunks
@@ -54,10 +54,7 @@ class Fetched(NamedTuple):
         cut: dict[str, list[Frame]] = {names[key]: [] for key in self.keys}
         for key, frame in zip(self.owners, self.frames, strict=True):
             cut[names[key]] += found.cut([frame], chunk.end)
-        values = [
-            pack_entry(key, [pack_frame(f.representation, f.layout, f.payload) for f in frames])
-            for key, frames in cut.items()
-        ]
+        values = [entry_of(key, frames) for key, frames in cut.items()]
         frames, owners = [f for ours in cut.values() for f in ours], [key for key, ours in cut.items() for _ in ours]
         return Fetched(self.replica._replace(donor=None), found, [*cut], values, [VERIFIED] * len(cut), frames, owners)
 

@@ -72,7 +72,7 @@ class Part:
             chunk.start >= first for chunk, first in self._chunks() if chunk.kind != STATE
         )
         self._values: DenseView | None = values
-        values.cache_end = chain.tokens
+        values.sliced_from = chain.tokens
         self._owner = owner  # a device's bound counts a snapshot for as long as this lives
         self._ready = mark_stream(source or values.device)
         self._arena = arena

@@ -9,16 +9,15 @@ from typing import Literal
 
 import torch
 
-from kvcompress.codecs.frame_header import pack_frame
+from kvcompress.codecs.frame_header import Frame
 from kvcompress.codecs.raw import RawCodec
-from kvcompress.codecs.records import Pieces
 from kvcompress.core.cache import KVCache
 from kvcompress.core.errors import InputError
 from kvcompress.core.layout import Layout
 from kvcompress.core.progress import log
 from kvcompress.core.view import DenseView
 from kvcompress.storage.catalogue import Catalogue
-from kvcompress.storage.entries import VERIFIED, Packed, pack_entry
+from kvcompress.storage.entries import VERIFIED, Packed, entry_of
 from kvcompress.storage.formats import Formats
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.keys import ENTRY_TOKENS, Chain, entry_start
@@ -197,8 +196,8 @@ def slices(layout: Layout, size: int) -> list[Layout]:
 
 def _sealed(fetched: Fetched) -> Packed:
     """An arena may hold payloads without their headers and checksums."""
-    frames: dict[str, list[Pieces]] = {}
+    frames: dict[str, list[Frame]] = {}
     for key, frame in zip(fetched.owners, fetched.frames, strict=True):
-        frames.setdefault(key, []).append(pack_frame(frame.representation, frame.layout, frame.payload))
-    values = {key: pack_entry(key, packed) for key, packed in frames.items()}
+        frames.setdefault(key, []).append(frame)
+    values = {key: entry_of(key, ours) for key, ours in frames.items()}
     return Packed(values, [VERIFIED] * len(values), fetched.raw_bytes)

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from kvcompress.codecs.frame_header import Frame, pack_frame
+from kvcompress.codecs.frame_header import Frame
 from kvcompress.core.errors import FormatError, InputError, ProfileError, UnsupportedError
 from kvcompress.core.memory import Value
 from kvcompress.runtime.stages import stage
 from kvcompress.storage.catalogue import Catalogue
-from kvcompress.storage.entries import MARKER_VALUE, VERIFIED, Packed, pack_entry
+from kvcompress.storage.entries import MARKER_VALUE, VERIFIED, Packed, entry_of
 from kvcompress.storage.formats import FULL, STATE, Chunk, Format, Formats
 from kvcompress.storage.guard import GuardedTier
 from kvcompress.storage.index.forks import fork_key, fork_to, walk
@@ -243,6 +243,6 @@ def _extended(draft: Draft, old: list[list[Frame]], added: Packed) -> Packed:
         found.groups[chunk.kind], added.values.items(), added.notes, old, strict=True
     ):
         last = found.lone_frame(value, found.layout(chunk, group, start, chunk.end), note)
-        values[key] = pack_entry(key, [pack_frame(f.representation, f.layout, f.payload) for f in (*frames, last)])
+        values[key] = entry_of(key, [*frames, last])
         raw_bytes += sum(frame.layout.nbytes for frame in frames)
     return Packed(values, [VERIFIED] * len(values), raw_bytes)

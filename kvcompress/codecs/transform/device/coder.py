@@ -113,7 +113,7 @@ class TransformCoder(DeviceCoder):
         if not chosen:
             return
         kept, columns = np.max([product.weights.shape for product in {chunk.product for chunk in chosen}], 0).tolist()
-        end = max(self.view.cache_end, self.view.layout.end)
+        end = self.view.cache_end
         for chunks in self.slices(chosen, encoding_scratch(kept, columns)):
             work = self._slice([chunk.layout for chunk in chunks], [chunk.product for chunk in chunks])
             yield partial(self._payloads, chunks, work.encode([chunk.plan for chunk in chunks], end), keeps_all)
