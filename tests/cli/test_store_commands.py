@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support import processes
 from support.caches import assert_identical
 from support.command import run, succeed
 from support.models import TEXT
@@ -45,7 +46,11 @@ def test_a_second_process_restores_all_but_one_token(kind, url_of, tiny_folder):
         url_of(kind, timeout=20),
         "--json",
     )
-    first = json.loads(subprocess.check_output([sys.executable, "-m", "kvcompress", *generate]))
+    command = ["-m", "kvcompress", *generate]
+    if kind == "disk":  # one starts as a user's would, with nothing imported
+        first = json.loads(subprocess.check_output([sys.executable, *command]))
+    else:
+        first = json.loads(processes.python(*command).stdout)
     second = json.loads(succeed(*generate))
     assert (first["restored_tokens"], second["restored_tokens"]) == (0, 4 * len(TEXT) - 1)
     assert first["text"] == second["text"]

@@ -9,7 +9,7 @@ from support.caches import assert_identical, correlated_cache
 from support.command import run, succeed
 from support.families import family
 from support.models import TEXT, TokenCounter, random_ids
-from support.ranks import torchrun
+from support.ranks import real_torchrun, torchrun
 from torch.torch_version import TorchVersion
 
 import kvcompress as kvc
@@ -85,7 +85,7 @@ def test_calibrate_and_eval_on_two_ranks_agree_with_one():
 
 def test_the_tensor_parallel_example():
     kvc.calibrate(models.load("llama"), models.byte_tokenizer(), samples=2, sample_tokens=48)
-    output = torchrun(2, ROOT / "examples" / "tensor_parallel.py", "llama").stdout
+    output = real_torchrun(2, ROOT / "examples" / "tensor_parallel.py", "llama").stdout
     assert output.count("times smaller") == 1 and "transform: F1" in output
 
 

@@ -2,13 +2,11 @@
 
 import json
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import engines
+from support import engines, processes
 from support.engines import greedy
 from support.models import SMOL
 from support.ranks import torchrun
@@ -36,8 +34,8 @@ def folder(smol, tmp_path_factory):
 
 
 def test_the_example_gives_transformers_text(smol, ids, folder):
-    command = [sys.executable, EXAMPLE, "decode", SMOL, folder / "exact", "lossless", json.dumps(engines.ARGUMENTS)]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
+    arguments = ["decode", SMOL, folder / "exact", "lossless", json.dumps(engines.ARGUMENTS)]
+    printed = processes.python(EXAMPLE, *arguments).stdout
     assert f"Loaded {len(ids) - 1} of {len(ids)} tokens: {smol[1].decode(greedy(smol[0], ids, 12))!r}" in printed
 
 

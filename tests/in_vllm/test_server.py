@@ -1,7 +1,6 @@
 """Through the OpenAI server, with Redis."""
 
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -79,12 +78,7 @@ def test_a_decode_server_waits_for_a_prefill_server_and_both_outlive_redis(wide_
             lambda role: stack.enter_context(serving(wide_folder, own_server.url, role)), ("kv_producer", "kv_consumer")
         )
         script = ROOT / "examples" / "prefill_decode_proxy.py"
-        command = [
-            sys.executable,
-            script,
-            *(f"http://127.0.0.1:{s._port}" for s in (prefill, decode)),
-            f"--port={port}",
-        ]
+        command = [script, *(f"http://127.0.0.1:{s._port}" for s in (prefill, decode)), f"--port={port}"]
         proxy = stack.enter_context(running(command, port, "/docs"))
         assert decode.metric("bypassed_requests_total", reason="no_salt") == decode.metric("load_seconds_count") == 0
 

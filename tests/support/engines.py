@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
+from unittest import mock
 
 import torch
+
+from support import processes
 
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -19,11 +21,12 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]),
+    "PYTHONPATH": processes.search_path(),
 }
 os.environ.update(ENVIRONMENT)
 torch.cpu._is_amx_tile_supported = lambda: False  # vLLM then packs bfloat16 blocks in a way that we refuse
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+processes.fork_instead_of_spawning()
 
 from kvcompress.connectors.vllm import transfer_config  # noqa: E402
 from kvcompress.connectors.vllm.offline import WorkerCalls  # noqa: E402
@@ -138,21 +141,28 @@ def engine(model, stores, arguments=(), transfer=(), **options):
     prepare_for_many_engines()
     llm = None
     try:
-        llm = LLM(
-            str(model),
-            kv_transfer_config=stores and transfer_config(stores, **options) | dict(transfer),
-            # Named through this module, so that the connector takes the engine for a user's. vLLM would refuse a
-            # subclass once one of our commands has run in this process.
-            worker_extension_cls=f"{__name__}.{WorkerCalls.__name__}",
-            **{"dtype": "float32"} | ARGUMENTS | dict(arguments),
-        )
+        with _without_collections():
+            llm = LLM(
+                str(model),
+                kv_transfer_config=stores and transfer_config(stores, **options) | dict(transfer),
+                # Named through this module, so that the connector takes the engine for a user's. vLLM would refuse a
+                # subclass once one of our commands has run in this process.
+                worker_extension_cls=f"{__name__}.{WorkerCalls.__name__}",
+                **{"dtype": "float32"} | ARGUMENTS | dict(arguments),
+            )
         yield Engine(llm)
     finally:
-        if llm:
-            llm.llm_engine.engine_core.shutdown()
-        ensure_kv_transfer_shutdown()
-        cleanup_dist_env_and_memory()
+        with _without_collections():
+            if llm:
+                llm.llm_engine.engine_core.shutdown()
+            ensure_kv_transfer_shutdown()
+            cleanup_dist_env_and_memory()
         gc.collect()
+
+
+def _without_collections():
+    """vLLM collects all garbage six times in an engine's life, which takes most of a tiny engine's time."""
+    return mock.patch.object(gc, "collect", lambda *_: 0)
 
 
 def greedy(model, ids, tokens=8):

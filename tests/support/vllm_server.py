@@ -3,15 +3,13 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import urllib.request
 from contextlib import contextmanager, suppress
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvcompress.connectors.vllm import transfer_config
-from support import engines
+from support import engines, processes
 from support.servers import free_port, wait_until
 
 
@@ -46,7 +44,7 @@ def serving(folder, url, role="kv_both", arguments=(), **settings):
     port = free_port()
     options = {"host": "127.0.0.1", "port": port, "model": folder, "dtype": "float32"} | engines.ARGUMENTS
     options |= dict(arguments)
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--enable-prompt-tokens-details"]
+    command = ["-m", "vllm.entrypoints.openai.api_server", "--enable-prompt-tokens-details"]
     command += [f"--{name}" + ("" if value is True else f"={value}") for name, value in options.items()]
     command += ["--kv-transfer-config", json.dumps(transfer_config(url, **settings) | {"kv_role": role})]
     with running(command, port) as client:
@@ -55,10 +53,11 @@ def serving(folder, url, role="kv_both", arguments=(), **settings):
 
 @contextmanager
 def running(command, port, path="/health"):
-    process, client = subprocess.Popen(command, start_new_session=True), Client(port)
+    """`command` is Python's arguments."""
+    process, client = processes.start(*command, own_group=True), Client(port)
 
     def is_up():
-        assert process.poll() is None, "the server did not start"
+        assert process.is_alive(), "the server did not start"
         with suppress(OSError):
             return client.call(path) is not None
 
@@ -66,5 +65,7 @@ def running(command, port, path="/health"):
         wait_until(is_up, 240)
         yield client
     finally:
-        os.killpg(process.pid, signal.SIGKILL)  # the group that was made for it above
-        process.wait()
+        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # the group that was made for it above
+        process.join()
