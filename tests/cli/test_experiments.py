@@ -3,14 +3,12 @@
 import csv
 import json
 import random
-import subprocess
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 import torch
-from support import models
+from support import models, processes
 from support.caches import correlated_cache
 from support.command import run, succeed
 from support.families import family
@@ -81,12 +79,12 @@ def calls(folder):
 def test_a_killed_run_resumes_and_equals_an_unbroken_one_but_no_stale_result_is_reused(command, tmp_path):
     command += ["--codec", f"{tmp_path}/idea.py:halved", "--codec", "int4"]
     (tmp_path / "hang").touch()
-    process = subprocess.Popen([sys.executable, "-m", "kvcompress", *map(str, command), "-o", tmp_path / "broken"])
+    process = processes.start("-m", "kvcompress", *command, "-o", tmp_path / "broken")
     try:
-        wait_until(lambda: calls(tmp_path) == 4 or process.poll() is not None, 300)
+        wait_until(lambda: calls(tmp_path) == 4 or not process.is_alive(), 300)
     finally:
         process.kill()
-        process.wait()
+        process.join()
     (tmp_path / "hang").unlink()
     (journal,) = (tmp_path / "broken").rglob("*.jsonl")
     journal.write_bytes(journal.read_bytes()[:-30])  # as if it had died amid the third line
@@ -310,6 +308,18 @@ def test_a_config_gives_the_size_of_the_models_cache(name):
 def test_a_large_falcon_has_its_own_number_of_heads():
     sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 8, "num_kv_heads": 2}
     assert values_per_token(FalconConfig(**sizes, new_decoder_architecture=True)) == 2 * 2 * 2 * 8
+
+
+def test_a_trace_in_mooncakes_form_and_a_folder_with_only_a_config(tmp_path):
+    prompts = [[0, 1, 2], [3, 4], [0, 1, 5, 6], [3, 4]]
+    requests = [{"timestamp": 0, "input_length": 512 * len(p) - 9, "output_length": 6, "hash_ids": p} for p in prompts]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    config = json.loads((ROOT / "benchmarks" / "llama-3.1-8b" / "config.json").read_text())
+    del config["head_dim"]  # as in the published ones
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
+    found = json.loads(succeed("simulate", tmp_path / "trace.jsonl", "--model", tmp_path / "model", "--json"))
+    assert (found["assumed"]["bytes_per_token"], found["unbounded"]["hit_blocks"]) == (128 * 1024, 4)
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/data")

@@ -127,6 +127,49 @@ def test_a_fault_names_its_cause_and_its_line(text, message, tmp_path):
         kvc.read_questions(tmp_path / "data")
 
 
+def squad_question(record):
+    answers = [{"text": text, "answer_start": 3} for text in record["answers"]]
+    guesses = {} if answers else {"plausible_answers": [{"text": "Second", "answer_start": 0}]}
+    return guesses | {
+        "question": record["question"],
+        "id": record["id"],
+        "answers": answers,
+        "is_impossible": not answers,
+    }
+
+
+def longbench_record(record):
+    fields = {"input": record["question"], "context": record["context"], "answers": record["answers"], "length": 9}
+    return fields | {"dataset": "multifieldqa_zh", "language": "zh", "all_classes": None, "_id": record["id"]}
+
+
+ARTICLES = [{"title": "T", "paragraphs": [{"qas": [squad_question(r)], "context": r["context"]}]} for r in RECORDS]
+PUBLISHED = {
+    "SQuAD 2": json.dumps({"version": "v2.0", "data": ARTICLES}),
+    "SQuAD 2 from the Hub": json.dumps({"version": 2.0, "data": HUB}),
+}
+
+
+@pytest.mark.parametrize("form", PUBLISHED)
+def test_the_other_fields_of_published_files_are_passed_over(form, tmp_path):
+    (tmp_path / "data").write_bytes(PUBLISHED[form].encode())
+    assert kvc.read_questions(tmp_path / "data") == EXPECTED
+
+
+def test_a_longbench_file_is_read_as_it_is_published(tmp_path):
+    (tmp_path / "data").write_bytes(lines(map(longbench_record, RECORDS[::2])).encode())
+    (passage,) = kvc.read_questions(tmp_path / "data")
+    found = [(question.id, question.text, question.answers, question.metric) for question in passage.questions]
+    assert passage.context == FIRST
+    assert found == [(r["id"], r["question"], tuple(r["answers"]), "chinese_f1") for r in RECORDS[::2]]
+
+
+def test_records_of_a_query_a_passage_and_one_answer_are_numbered(tmp_path):
+    (tmp_path / "data").write_text(lines({"query": q, "passage": SECOND, "answer": "it"} for q in ("Who?", "Why?")))
+    questions = Question("1", "Who?", ("it",)), Question("2", "Why?", ("it",))
+    assert kvc.read_questions(tmp_path / "data") == [Passage(SECOND, questions)]
+
+
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/data")
 @pytest.mark.parametrize(
     ("name", "questions", "unanswerable"),
