@@ -14,7 +14,7 @@ from kvcompress.codecs.registry import codec_for
 from kvcompress.codecs.transform.profile import Profile
 from kvcompress.core.cache import KVCache, Layer
 from kvcompress.core.dtypes import FLOAT_TYPES, torch_dtype
-from kvcompress.core.errors import FormatError, InputError
+from kvcompress.core.errors import FormatError, InputError, MismatchError
 from kvcompress.core.shards import shard
 from kvcompress.core.tensors import bytes_of, is_finite
 
@@ -56,8 +56,16 @@ class CodecConformance:
         assert self._check(KVCache(layers, range(300))).layers[0].states["ssm"].equal(state["ssm"])
 
     def test_a_lone_shard_comes_back(self) -> None:
-        if not self._codec(_noise(0)).needs_profile:
-            self._check(shard(_noise(70), 1, 2, stage=1, stages=2))
+        """A profile is of the whole cache, so a codec that has one may instead raise `MismatchError`."""
+        whole = _noise(70)
+        part = shard(whole, 1, 2, stage=1, stages=2)
+        try:
+            codec = codec_for(part.layout, self.spec, self.profile_for(whole))
+            data = compress(part, codec)
+        except MismatchError:
+            assert self._codec(whole).needs_profile
+        else:
+            self._compare(decompress(data, profile=codec.profile), part)
 
     def test_zeros_give_no_nan(self) -> None:
         cache = _noise(70)
@@ -130,13 +138,16 @@ class CodecConformance:
 
     def _check(self, cache: KVCache) -> KVCache:
         restored = self._round_trip(cache)
+        self._compare(restored, cache)
+        return restored
+
+    def _compare(self, restored: KVCache, cache: KVCache) -> None:
         assert restored.layout == replace(cache.layout, lossy=self.tolerance > 0)
         for found, given in zip(restored.parts(), cache.parts(), strict=True):
             assert is_finite(found) and (self.tolerance or bytes_of(found) == bytes_of(given))
         found, given = (torch.cat([part.double().flatten() for part in each.parts()]) for each in (restored, cache))
         rounding = torch.finfo(next(cache.parts()).dtype).eps / 2
         assert (found - given).norm() <= (self.tolerance + rounding) * given.norm()
-        return restored
 
 
 def _noise(

@@ -3,10 +3,12 @@
 from functools import cache
 
 import msgspec
+import pytest
 from support.caches import noise_profile
 
 from kvcompress.codecs.conformance import CodecConformance
 from kvcompress.codecs.registry import _CODECS
+from kvcompress.codecs.transform.profile import Profile
 from kvcompress.core.layout import Layout
 
 # Each tolerance is a little above what theory gives for Gaussian noise, or for the worst case in the suite.
@@ -47,3 +49,10 @@ for spec, tolerance in TOLERANCES.items():
 
 def test_no_codec_is_left_out():
     assert {spec.partition(":")[0] for spec in TOLERANCES} == set(_CODECS.names())
+
+
+def test_a_codec_with_a_profile_fails_the_suite_if_it_takes_a_shard_for_the_whole(monkeypatch):
+    suite = globals()["Test_transform:step=0.1"]()
+    monkeypatch.setattr(Profile, "groups_in", lambda profile, _: list(range(len(profile.groups))))
+    with pytest.raises(KeyError):
+        suite.test_a_lone_shard_comes_back()
