@@ -8,6 +8,7 @@ import torch
 from support.models import SMOL, TokenCounter, divergence_on
 
 import kvcompress as kvc
+from kvcompress.connectors.transformers.calibration import run
 from kvcompress.connectors.transformers.loading import choose_dtypes
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.connectors.transformers.rope_probe import probe_ropes
@@ -38,8 +39,9 @@ def test_the_probe_finds_the_configured_rope(smol):
     assert rope.frequencies == pytest.approx([100_000 ** (-pair / 32) for pair in range(32)], rel=1e-5)
 
 
-def test_even_a_rough_transform_beats_rounding_in_both_size_and_quality(smol, cache, home):
+def test_even_a_rough_transform_beats_rounding_in_both_size_and_quality(smol, cache, home, monkeypatch):
     model, tokenizer = smol
+    monkeypatch.setattr(run, "_FULL", run._FULL._replace(held_back=2))  # the curve reads each of them many times
     kvc.calibrate(model, tokenizer, samples=8, sample_tokens=128, group_layers=2)
     data = kvc.compress(cache, "transform")
     divergence = divergence_on(model, cache, tokenizer("\n\n" + SAMPLE.context[400:900]).input_ids)
@@ -47,12 +49,20 @@ def test_even_a_rough_transform_beats_rounding_in_both_size_and_quality(smol, ca
     assert divergence(kvc.decompress(data)) < divergence(cache.to_dtype(torch.float8_e5m2))
 
 
-def test_the_readmes_example_runs(capsys):
+def test_the_readmes_example_runs(capsys, monkeypatch):
     root = Path(__file__).parents[2]
     example = root / "examples" / "quickstart.py"
     assert example.read_text().partition('"""\n\n')[2] in (root / "README.md").read_text()
-    runpy.run_path(str(example))
-    assert "It was built in " in capsys.readouterr().out
+    # It makes its own model, so its tokens are counted in every embedding table.
+    computed, embed = [], torch.nn.Embedding.forward
+    monkeypatch.setattr(
+        torch.nn.Embedding, "forward", lambda self, ids: computed.append(ids.numel()) or embed(self, ids)
+    )
+    made = runpy.run_path(str(example))
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"{len(made['data'])} bytes: The lighthouse") and "It was built in 1859" in printed
+    assert computed.count(len(made["ids"])) == 1 and computed[-5:] == [1] * 5
+    assert len(made["data"]) < kvc.decompress(made["data"]).nbytes
 
 
 def test_an_older_torch_finds_whether_bfloat16_is_fast(monkeypatch):
