@@ -30,9 +30,9 @@ if TYPE_CHECKING:
     from kvcompress.connectors.transformers.injection import inject
     from kvcompress.connectors.transformers.stored import namespace
     from kvcompress.core.cache import KVCache, Layer
-    from kvcompress.core.dumps.io import load_dump, save_dump
     from kvcompress.core.layout import ModelId
     from kvcompress.core.shards import join, shard
+    from kvcompress.dumps.io import load_dump, save_dump
     from kvcompress.eval.data import read_questions
     from kvcompress.eval.reading import read_report
     from kvcompress.eval.report import write_report
@@ -99,7 +99,7 @@ _MODULES = {
     "connectors.transformers.injection": ("inject",),
     "connectors.transformers.stored": ("namespace",),
     "core.cache": ("KVCache", "Layer"),
-    "core.dumps.io": ("load_dump", "save_dump"),
+    "dumps.io": ("load_dump", "save_dump"),
     "core.layout": ("ModelId",),
     "core.shards": ("join", "shard"),
     "eval.data": ("read_questions",),

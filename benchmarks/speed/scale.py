@@ -14,9 +14,9 @@ import kvcompress as kvc
 from benchmarks.speed.measuring import Row, figure, slower, take_turns
 from benchmarks.speed.workload import Workload
 from kvcompress.codecs.transform.codec import TransformCodec
-from kvcompress.core.dumps.io import DumpWriter
 from kvcompress.core.layout import LayerLayout, Layout, Rope, TensorLayout
 from kvcompress.core.rope import rotate, unrotate
+from kvcompress.dumps.io import DumpWriter
 from kvcompress.eval.bench.synthetic import synthetic_cache, synthetic_profile
 
 # Llama-3.1-70B's cache, and the size of its default groups.

@@ -13,15 +13,16 @@ from kvcompress.codecs.frames import FrameDecoder
 from kvcompress.codecs.transform.profile_info import is_profile
 from kvcompress.core.cache import CacheSource, KVCache
 from kvcompress.core.difference import blocks_of
-from kvcompress.core.dumps.formats import foreign_format, is_container
-from kvcompress.core.dumps.hints import DumpHints
-from kvcompress.core.dumps.reader import with_identity
-from kvcompress.core.dumps.sets import Named, dump_paths, find_caches, only_cache
 from kvcompress.core.errors import InputError, prefixed
 from kvcompress.core.layout import Layout
 from kvcompress.core.shards import narrowed
-from kvcompress.core.token_ids import supplied_ids
 from kvcompress.core.view import empty_view
+from kvcompress.dumps.formats import foreign_format, is_container
+from kvcompress.dumps.forms import require_arranged
+from kvcompress.dumps.hints import DumpHints
+from kvcompress.dumps.reader import with_identity
+from kvcompress.dumps.sets import Named, dump_paths, find_caches, only_cache
+from kvcompress.dumps.token_ids import supplied_ids
 
 
 def open_dumps(inputs: Sequence[Path], hints: DumpHints) -> list[Named]:
@@ -36,7 +37,7 @@ def open_dumps(inputs: Sequence[Path], hints: DumpHints) -> list[Named]:
 @contextmanager
 def open_source(path: Path, hints: DumpHints) -> Iterator[Container | CacheSource]:
     """One cache: a .kvc file, a dump, or a folder of its shards."""
-    if path.is_dir() or not is_container(path):
+    if not is_container(path):
         yield only_cache(open_dumps([path], hints), path)
         return
     with path.open("rb") as file:
@@ -66,6 +67,7 @@ def cache_loader(
     """
     decoder, codec = FrameDecoder(profile), None
     with open_source(path, hints) as source:
+        require_arranged(source.layout, path)
         require_token_ids(source, path)
         layout = source.layout
         if isinstance(source, Container):

@@ -53,7 +53,7 @@ def calibrate(
             "--from reads whole dumps, so it takes no --text, --quick, --samples, --sample-tokens or --seed"
         )
     if not dumps and reading.are_given:
-        raise UsageError("--layout, --shards, --token-ids and --row are for the dumps behind --from")
+        raise UsageError("--layout, --shards, --token-ids, --row and --block-size are for the dumps behind --from")
     paths = [*(dumps or ()), *(more_dumps or ())]
     check_outputs([*(text or ()), *paths, *reading.files], [output], force)
     texts = [read_nonempty_text(path) for path in text or ()]

@@ -8,16 +8,20 @@ import msgspec
 
 from kvcompress.codecs.container import Container
 from kvcompress.codecs.transform.profile_info import is_profile, read_profile_header, verify_profile
-from kvcompress.core.dumps.formats import foreign_format, is_container
-from kvcompress.core.dumps.hints import DumpHints
-from kvcompress.core.dumps.index import DumpIndex
 from kvcompress.core.errors import UsageError
 from kvcompress.core.layout import LayerLayout, Layout, span
 from kvcompress.core.progress import track_bytes
+from kvcompress.dumps.formats import foreign_format, is_container
+from kvcompress.dumps.forms import NOTE_PREFIX, engine_of
+from kvcompress.dumps.hints import DumpHints
+from kvcompress.dumps.index import DumpIndex
+from kvcompress.dumps.programs.vllm_example import is_prompt_folder
 
 
 def describe(path: Path, hints: DumpHints, verify: bool) -> dict[str, Any]:
-    if path.is_dir():
+    if is_prompt_folder(path):
+        found = _dump(path, hints, verify)
+    elif path.is_dir():
         found = _shards(path, hints)
     elif hints.shards:
         raise UsageError(f"--shards needs the folder of all ranks' files, but {path} is not a folder")
@@ -74,14 +78,14 @@ def _dump(path: Path, hints: DumpHints, verify: bool) -> dict[str, Any]:
         "batch": index.rows,
         "shard": index.place and index.place._asdict(),
         **_cache(index.layout, index.ids_name is not None),
-        "stored_bytes": path.stat().st_size,
+        "stored_bytes": _size(path),
         "checksums": "not verified" if not verify else "verified" if index.file.verify() else "none",
     }
 
 
 def _shards(folder: Path, hints: DumpHints) -> dict[str, Any]:
     from kvcompress.cli.caches import open_source
-    from kvcompress.core.dumps.sets import dump_paths
+    from kvcompress.dumps.sets import dump_paths
 
     paths = dump_paths([folder])
     with open_source(folder, hints) as source:
@@ -89,8 +93,12 @@ def _shards(folder: Path, hints: DumpHints) -> dict[str, Any]:
             "kind": "shards",
             "files": len(paths),
             **_cache(source.layout, source.token_ids is not None),
-            "stored_bytes": sum(path.stat().st_size for path in paths),
+            "stored_bytes": sum(map(_size, paths)),
         }
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
 
 
 def _profile(path: Path, verify: bool) -> dict[str, Any]:
@@ -133,7 +141,8 @@ def _cache(layout: Layout, has_token_ids: bool) -> dict[str, Any]:
         "tokens": layout.tokens,
         "first_position": layout.start,
         "has_token_ids": has_token_ids,
-        "notes": layout.notes or None,
+        "notes": {name: text for name, text in layout.notes.items() if not name.startswith(NOTE_PREFIX)} or None,
+        **({"came_from": engine} if (engine := engine_of(layout)) else {}),
         "num_layers": layout.num_layers,
         "layers": layers,
         "raw_bytes": layout.nbytes,

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,8 +11,9 @@ from typer import Option
 
 from kvcompress.cli.options import Command
 from kvcompress.connectors.transformers.options import ModelOptions
-from kvcompress.core.dumps.hints import DumpHints, ModelShape, parse_axes
+from kvcompress.core.errors import UsageError
 from kvcompress.core.layout import ModelId, checked_identity
+from kvcompress.dumps.hints import DumpHints, ModelShape, parse_axes
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class DumpOptions:
     shards: bool = False
     token_ids: Path | None = None
     row: int | None = None
+    block_size: int | None = None
     model: ModelOptions | None = None
 
     @property
@@ -35,20 +38,26 @@ class DumpOptions:
     def hints(self, model_id: str | None = None) -> DumpHints:
         axes, ids = None if self.layout is None else parse_axes(self.layout), None
         if self.token_ids:
-            from kvcompress.core.token_ids import read_token_ids
+            from kvcompress.dumps.token_ids import read_token_ids
 
             ids = read_token_ids(self.token_ids)
-        shape = functools.cache(functools.partial(_shape_of, self.model)) if self.model else None
+        shape = shape_loader(self.model) if self.model else None
         identity = (
             ModelId(self.model.model if self.model else model_id, checked_identity(model_id)) if model_id else None
         )
-        return DumpHints(axes, shape, ids, self.shards, self.row, identity)
+        return DumpHints(axes, shape, ids, self.shards, self.row, identity, self.block_size)
 
 
-def _shape_of(options: ModelOptions) -> ModelShape:
-    from kvcompress.connectors.transformers.loading import load_config
+def shape_loader(options: ModelOptions) -> Callable[[], ModelShape]:
+    @functools.cache
+    def load() -> ModelShape:
+        from kvcompress.connectors.transformers.loading import load_config
 
-    return ModelShape.of(load_config(options))
+        if options.model.endswith(".gguf"):
+            raise UsageError("--model is the Transformers model that the GGUF file was made from: a hub name or folder")
+        return ModelShape.of(load_config(options))
+
+    return load
 
 
 def _option(name: str, kind: Any, text: str, **settings: Any) -> inspect.Parameter:
@@ -62,8 +71,9 @@ _SHARED = [
     _option("shards", bool, "The dumps are one cache's ranks, in the order of the numbers in their names."),
     _option("token_ids", Path | None, "Ids for a cache without them: JSON, numbers in text, or a tensor's file."),
     _option("row", int | None, "Only this sequence of a batch, counted from 0.", min=0),
+    _option("block_size", int | None, "For a folder that vLLM's example connector wrote on a CPU.", min=2),
 ]
-_MODEL = _option("model", str | None, "A hub name or a folder. Only its config is read, to tell the axes apart.")
+_MODEL = _option("model", str | None, "A hub name or a folder. Only its config is read, for the cache's shape.")
 
 ModelIdentity = Annotated[
     str | None,

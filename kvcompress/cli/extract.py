@@ -9,10 +9,10 @@ from kvcompress.cli.paths import check_outputs, shard_paths
 from kvcompress.cli.prompts import MessagesFile, Prompt, PromptFile, read_prompt
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.core.display import readable_size, show
-from kvcompress.core.dumps.formats import warn_if_misnamed
 from kvcompress.core.files import whole_output, whole_outputs
 from kvcompress.core.launch import launched_as
 from kvcompress.core.progress import log
+from kvcompress.dumps.formats import warn_if_misnamed
 
 
 @with_model_options()
@@ -38,8 +38,8 @@ def _extract_in_vllm(
 ) -> None:
     from kvcompress.connectors.transformers.loading import load_tokenizer
     from kvcompress.connectors.vllm.offline import NOT_EXCHANGEABLE, offline_vllm, rank_count
-    from kvcompress.core.dumps.io import DumpWriter
-    from kvcompress.core.dumps.layout import ShardPlace
+    from kvcompress.dumps.io import DumpWriter
+    from kvcompress.dumps.layout import ShardPlace
 
     ranks = rank_count(arguments)
     targets = shard_paths(output, ranks) if ranks > 1 else [output]
@@ -61,8 +61,8 @@ def _extract_in_transformers(options: ModelOptions, prompt: Prompt, output: Path
     from kvcompress.connectors.transformers import extraction
     from kvcompress.connectors.transformers.loading import load_model
     from kvcompress.connectors.transformers.ranks import ranks_of
-    from kvcompress.core.dumps.io import DumpWriter
-    from kvcompress.core.dumps.layout import ShardPlace
+    from kvcompress.dumps.io import DumpWriter
+    from kvcompress.dumps.layout import ShardPlace
 
     launch = launched_as()
     targets = shard_paths(output, launch.size) if launch else [output]

@@ -53,7 +53,7 @@ def generate(
     if not store and (codec or tenant or save_every):
         raise UsageError("--codec, --tenant and --save-every are for a --store; a --cache file names its own codec")
     if not cache and reading.are_given:
-        raise UsageError("--layout, --shards, --token-ids and --row are for a --cache")
+        raise UsageError("--layout, --shards, --token-ids, --row and --block-size are for a --cache")
     prompt = read_prompt(prompt_file, messages)
     open_cache = cache_loader(cache, reading.hints(), profile) if cache else None
     with Store(store, codec or DEFAULT_CODEC, profile=profile) if store else nullcontext() as opened:

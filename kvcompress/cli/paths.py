@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kvcompress.core.dumps.formats import SUFFIXES, warn_if_misnamed
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.files import read_text
 from kvcompress.core.progress import log
+from kvcompress.dumps.formats import SUFFIXES, warn_if_misnamed
 
 _READ_FROM_FOLDERS = (*SUFFIXES, ".bin", ".json", ".model", ".jinja", ".txt")
 

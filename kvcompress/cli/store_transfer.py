@@ -11,10 +11,11 @@ from kvcompress.cli.paths import check_outputs
 from kvcompress.cli.prompts import MessagesFile, PromptFile, read_prompt
 from kvcompress.codecs.registry import DEFAULT_CODEC
 from kvcompress.core.display import show
-from kvcompress.core.dumps.formats import warn_if_misnamed
-from kvcompress.core.dumps.hints import DumpHints
 from kvcompress.core.errors import InputError, StoreError, UsageError
 from kvcompress.core.files import whole_output
+from kvcompress.dumps.formats import warn_if_misnamed
+from kvcompress.dumps.forms import require_arranged
+from kvcompress.dumps.hints import DumpHints
 
 Codec = Annotated[str | None, Option(metavar="SPEC", help="If the URL names none. By default lossless.")]
 
@@ -36,6 +37,7 @@ def put(
     from kvcompress.storage.transfer import put_file
 
     with open_source(file, reading.hints(model_id)) as source:
+        require_arranged(source.layout, file)
         require_token_ids(source, file)
         if source.layout.model is None:
             raise InputError(

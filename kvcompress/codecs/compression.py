@@ -26,13 +26,14 @@ from kvcompress.codecs.framewise import coding_threads, require_backing
 from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for
 from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.core.cache import CacheSource, KVCache, require_cache
-from kvcompress.core.dumps.formats import warn_if_misnamed
 from kvcompress.core.errors import UsageError
 from kvcompress.core.files import PathLike, local_path, whole_output
 from kvcompress.core.layout import Layout
 from kvcompress.core.tensors import usable_device
 from kvcompress.core.threads import map_in_threads
 from kvcompress.core.view import DenseView
+from kvcompress.dumps.formats import warn_if_misnamed
+from kvcompress.dumps.forms import without_unused
 from kvcompress.kernels import _native
 
 # A file that declares more than this is read through once before its cache is allocated.
@@ -99,7 +100,7 @@ def _write(file: BinaryIO, source: CacheSource, codec: Codec, frame_tokens: int)
     layout, ids = source.layout, source.token_ids
     return write_container(
         file,
-        replace(layout, lossy=layout.lossy or codec.lossy),
+        replace(without_unused(layout), lossy=True) if codec.lossy else layout,
         None if ids is None else ids.numpy(),
         representation_of(codec, layout.lossy),
         encode_frames(source, codec, frame_tokens),

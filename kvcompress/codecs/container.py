@@ -16,10 +16,10 @@ from kvcompress.codecs.entropy import Buffer
 from kvcompress.codecs.frame_header import Frame, PackedLayout, Representation, StoredRepresentation
 from kvcompress.codecs.payload import deflate, inflate
 from kvcompress.codecs.records import Pieces, checksum_of, pack_record, read_record
-from kvcompress.core.dumps.formats import CONTAINER_TAG
 from kvcompress.core.errors import FormatError, ProfileError, UnsupportedError
 from kvcompress.core.layout import LayerLayout, Layout, ModelId
 from kvcompress.core.tensor_file import reading_back
+from kvcompress.dumps.formats import CONTAINER_TAG
 
 _END_TAG = b"KVCE"
 

@@ -13,6 +13,7 @@ from kvcompress.codecs.base import Codec, Settings
 from kvcompress.codecs.own_code import load_object, split_reference
 from kvcompress.core.errors import UsageError
 from kvcompress.core.plugins import Registry
+from kvcompress.dumps.forms import require_arranged
 
 if TYPE_CHECKING:
     from kvcompress.codecs.transform.profile_home import ProfileLike
@@ -118,6 +119,8 @@ def codec_for(layout: Layout, codec: str | Codec = DEFAULT_CODEC, profile: Profi
     if isinstance(codec, Codec):
         return codec
     spec = parse_spec(codec)
+    if spec.codec_type.lossy:
+        require_arranged(layout)
     if not spec.codec_type.needs_profile:
         return spec.codec_type(spec.settings)
     from kvcompress.codecs.transform.profile_home import profile_for_cache

@@ -17,9 +17,9 @@ from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.connectors.transformers.ranks import Ranks
 from kvcompress.connectors.vllm.offline import NOT_EXCHANGEABLE, Offline, offline_vllm, require_usable
 from kvcompress.core.cache import KVCache
-from kvcompress.core.dumps.io import load_dump, save_dump
 from kvcompress.core.errors import UnsupportedError, UsageError
 from kvcompress.core.progress import track
+from kvcompress.dumps.io import load_dump, save_dump
 from kvcompress.eval import runner
 from kvcompress.eval.contenders import check_model, need_profile
 from kvcompress.eval.engines import EngineFacts, Reply, TransformersEngine

@@ -16,10 +16,10 @@ from kvcompress.codecs.registry import DEFAULT_CODEC, codec_for, parse_spec
 from kvcompress.codecs.transform.profile_home import ProfileLike
 from kvcompress.core.cache import CacheSource
 from kvcompress.core.dtypes import dtype_name, torch_dtype
-from kvcompress.core.dumps.io import DumpWriter
 from kvcompress.core.errors import InputError, StoreError, UsageError
 from kvcompress.core.files import PathLike
 from kvcompress.core.progress import Watched, track_bytes
+from kvcompress.dumps.io import DumpWriter
 from kvcompress.storage.catalogue import Catalogue
 from kvcompress.storage.entries import UNVERIFIED, Packed, entry_of
 from kvcompress.storage.formats import FULL, STATE, Chunk, Format, Formats

@@ -151,7 +151,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(options):
 PAUSING = """
 import signal, time
 from kvcompress.cli import main
-from kvcompress.core.dumps.io import DumpWriter
+from kvcompress.dumps.io import DumpWriter
 
 def write_and_wait(writer, block, write=DumpWriter.write):
     write(writer, block)
@@ -253,7 +253,7 @@ def test_progress_shows_only_on_a_terminal(stream, monkeypatch, caplog):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_WORTH_A_BAR", 0)
     monkeypatch.setattr(sys, "stderr", stream())
-    unsaid = {"layout": None, "shards": False, "token_ids": None, "row": None, "model": None}
+    unsaid = {"layout": None, "shards": False, "token_ids": None, "row": None, "block_size": None, "model": None}
     compress(inputs=[Path("dump")], output=Path("a.kvc"), **unsaid)
     decompress([Path("a.kvc")], Path("back"))
     put(url="kv", file=Path("dump"), **unsaid)

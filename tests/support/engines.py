@@ -43,7 +43,7 @@ class Engine:
     def __init__(self, llm):
         self.llm = llm
         self.scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-        self.connector = self.scheduler.connector and _ours(self.scheduler.connector).scheduler
+        self.connector = getattr(_ours(self.scheduler.connector), "scheduler", None)
 
     def sampling(self, tokens=8, wishes=None, **options):
         from vllm import SamplingParams
@@ -172,7 +172,7 @@ def greedy(model, ids, tokens=8):
 
 
 def _ours(connector):
-    return next(found for found in getattr(connector, "sub_connectors", [connector]) if hasattr(found, "_settings"))
+    return next((one for one in getattr(connector, "sub_connectors", [connector]) if hasattr(one, "_settings")), None)
 
 
 def _listed(ids):

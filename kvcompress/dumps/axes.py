@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import permutations
 
-from kvcompress.core.dumps.hints import AXES, Axes, DumpHints
 from kvcompress.core.errors import InputError, MismatchError
+from kvcompress.dumps.hints import AXES, Axes, DumpHints
 
 Shape = tuple[int, ...]
 

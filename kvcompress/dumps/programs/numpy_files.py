@@ -11,10 +11,10 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from kvcompress.core.dumps.archives import open_archive, verify_archive
-from kvcompress.core.dumps.files import Described, DumpFile
 from kvcompress.core.errors import FormatError, InputError
 from kvcompress.core.files import PathLike
+from kvcompress.dumps.archives import open_archive, verify_archive
+from kvcompress.dumps.files import Described, DumpFile
 
 if TYPE_CHECKING:
     import torch

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvcompress.core.dumps.hints import DumpHints
-from kvcompress.core.dumps.reader import Dump
 from kvcompress.core.errors import InputError, MismatchError, UsageError
 from kvcompress.core.files import PathLike
 from kvcompress.core.shards import JoinedShards
 from kvcompress.core.tensors import bytes_of
+from kvcompress.dumps.hints import DumpHints
+from kvcompress.dumps.reader import Dump
 
 
 def natural_order(path: PathLike) -> list[int | str]:

@@ -3,7 +3,7 @@
 import json
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -13,15 +13,15 @@ import torch
 
 from kvcompress.core.cache import KVCache, TokenIds, require_cache
 from kvcompress.core.dtypes import FLOAT_TYPES
-from kvcompress.core.dumps.formats import warn_if_misnamed
-from kvcompress.core.dumps.hints import DumpHints, ModelShape, parse_axes
-from kvcompress.core.dumps.layout import TOKEN_IDS, ShardPlace, metadata_of, tensor_name
-from kvcompress.core.dumps.sets import dump_paths, find_caches, only_cache
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.files import PathLike, whole_output
 from kvcompress.core.layout import Layout
 from kvcompress.core.tensors import bytes_of
-from kvcompress.core.token_ids import as_id_rows
+from kvcompress.dumps.formats import WRITTEN, warn_if_misnamed, write_dump_file
+from kvcompress.dumps.hints import DumpHints, ModelShape, Target, parse_axes
+from kvcompress.dumps.layout import TOKEN_IDS, ShardPlace, metadata_of, tensor_name
+from kvcompress.dumps.sets import dump_paths, find_caches, only_cache
+from kvcompress.dumps.token_ids import as_id_rows
 
 # The safetensors library reads none longer.
 _LONGEST_HEADER = 10**8
@@ -35,34 +35,61 @@ def load_dump(
     token_ids: TokenIds | None = None,
     shards: bool = False,
     row: int | None = None,
+    block_size: int | None = None,
 ) -> KVCache:
-    """One cache, from a safetensors, `.pt`, `.npz` or `.npy` file, or from a folder or list of its shards.
+    """One cache, from our dump or another program's file, or from a folder or list of its shards.
 
     Where a file's axes are ambiguous, give their `layout`, such as `"tokens,heads,dim"`, or the model's Transformers
-    `config`. `shards` joins rank files that carry no metadata, and `row` chooses one sequence of a batch.
+    `config`, which llama.cpp's files need too. `shards` joins rank files that carry no metadata, and `row` chooses one
+    sequence of a batch. `block_size` is for what vLLM's example connector wrote on a CPU.
     """
     inputs = [Path(path)] if isinstance(path, str | os.PathLike) else [Path(one) for one in path]
     if not inputs:
         raise UsageError("there are no dumps to load")
-    if isinstance(config, str | os.PathLike):
-        raise UsageError(f"config is the model's config itself, as from AutoConfig.from_pretrained({str(config)!r})")
     hints = DumpHints(
         None if layout is None else parse_axes(layout),
-        None if config is None else partial(ModelShape.of, config),
+        _shape_from(config),
         None if token_ids is None else as_id_rows(token_ids),
         shards,
         row,
+        block_size=block_size,
     )
     paths = dump_paths(inputs)
     source = only_cache(find_caches(paths, hints, lone_shard=paths == inputs[:1]), ", ".join(map(str, inputs)))
     return source.read(source.layout)
 
 
-def save_dump(cache: KVCache, path: PathLike) -> None:
+def save_dump(
+    cache: KVCache,
+    path: PathLike,
+    *,
+    format: str = "safetensors",
+    config: Any = None,
+    dtype: torch.dtype | None = None,
+    flash_attn: bool | None = None,
+    streams: int | None = None,
+    session: bool | None = None,
+) -> None:
+    """Writes a cache uncompressed: as our `safetensors` dump, or as `pt`, `llama.cpp` or `mlx`.
+
+    llama.cpp's files need the model's Transformers `config`. The last three arguments say how llama.cpp will be run.
+    """
     require_cache(cache)
-    warn_if_misnamed(path, ".safetensors")
+    warn_if_misnamed(path, WRITTEN.get(format, ".safetensors"))
+    target = Target(_shape_from(config), None, dtype, flash_attn, streams, session)
     with whole_output(path) as staged, staged.open("wb") as file:
+        if format != "safetensors":
+            write_dump_file(file, cache, format, target)
+            return
+        target.require_plain()
+        cache = cache.to_dtype(dtype) if dtype else cache
         DumpWriter(file, cache.layout, cache.token_ids).write(cache)
+
+
+def _shape_from(config: Any) -> Callable[[], ModelShape] | None:
+    if isinstance(config, str | os.PathLike):
+        raise UsageError(f"config is the model's config itself, as from AutoConfig.from_pretrained({str(config)!r})")
+    return None if config is None else partial(ModelShape.of, config)
 
 
 class DumpWriter:

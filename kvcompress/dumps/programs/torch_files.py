@@ -1,4 +1,4 @@
-"""Dumps that `torch.save` wrote. Only tensors and plain containers are unpickled."""
+"""The files of `torch.save`. Only tensors, plain containers and stand-ins for cache objects are unpickled."""
 
 import os
 import pickle
@@ -8,13 +8,20 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
-from kvcompress.core.dumps.archives import open_archive, require_plausible_size, verify_archive
-from kvcompress.core.dumps.files import Described, DumpFile
-from kvcompress.core.errors import FormatError, InputError
+from kvcompress.core.cache import KVCache
+from kvcompress.core.errors import FormatError, InputError, UnsupportedError, prefixed
 from kvcompress.core.files import PathLike
+from kvcompress.core.layout import LayerLayout, Layout
+from kvcompress.dumps.archives import open_archive, require_plausible_size, verify_archive
+from kvcompress.dumps.files import Described, DumpFile
+from kvcompress.dumps.forms import NOTE_PREFIX
+from kvcompress.dumps.hints import Target
+from kvcompress.dumps.names import ROLES
+from kvcompress.dumps.programs.cache_objects import HELD, READ, Record, contents_of, stand_in
 
 # Fewer than `weights_only` allows, since some of those allocate as much as a file asks for.
 _PLAIN = re.compile(
@@ -36,10 +43,9 @@ class TorchFile(DumpFile):
         self._values: dict[str, torch.Tensor] = {}
         with open_archive(path) as archive:
             members = archive.infolist()
-            for member in members:
-                if member.filename.lower().endswith("/data.pkl"):
-                    _require_plain(path, archive.read(member))
-        saved = _load(path, mapped=all(member.compress_type == zipfile.ZIP_STORED for member in members))
+            pickles = [archive.read(member) for member in members if member.filename.lower().endswith("/data.pkl")]
+        classes = [name for pickled in pickles for name in _cache_classes(path, pickled)]
+        saved = _load(path, classes, mapped=all(member.compress_type == zipfile.ZIP_STORED for member in members))
         listed = 0
         for count, (name, item) in enumerate(_walk(saved, ())):
             listed += len(item) if isinstance(item, list | tuple) else 0
@@ -53,7 +59,9 @@ class TorchFile(DumpFile):
         }
 
     def _add(self, name: str, item: object) -> None:
-        if isinstance(item, torch.Tensor) or _is_integers(item):
+        if isinstance(item, Record):
+            self._add_cache_object(item)
+        elif isinstance(item, torch.Tensor) or _is_integers(item):
             if name in self._values:
                 raise InputError(f"{self._path} holds two tensors named {name!r}")
             self._values[name] = torch.as_tensor(item).detach()
@@ -65,6 +73,17 @@ class TorchFile(DumpFile):
             )
         elif not isinstance(item, dict | list | tuple | None):
             raise InputError(f"{self._path}: {name!r} is a {type(item).__name__}, for which a cache has no place")
+
+    def _add_cache_object(self, cache: Record) -> None:
+        if self.metadata:
+            raise InputError(f"{self._path} holds several cache objects; save each in a file of its own")
+        with prefixed(f"{self._path}: ", UnsupportedError):
+            tensors, self.metadata = contents_of(cache)
+            if len(batches := {len(tensor) if tensor.ndim > 1 else 0 for tensor in tensors.values()}) > 1:
+                raise InputError(f"its tensors differ in the size of their batch: {sorted(batches)}")
+        self.batch = batches.pop()
+        for name, tensor in tensors.items():
+            self._add(name, tensor)
 
     def _check_sizes(self, held: int) -> None:
         storages = {}
@@ -90,6 +109,41 @@ class TorchFile(DumpFile):
         has_checksums, self._verified = verify_archive(self._path), True
         return has_checksums
 
+    @staticmethod
+    def write(file: BinaryIO, cache: KVCache, target: Target) -> None:
+        """As older Transformers code holds a cache: a tuple of `(key, value)`, each `[1, heads, tokens, dim]`."""
+        for index in range(cache.layout.num_layers):
+            layer = cache.layout.layers.get(index, LayerLayout())
+            if layer.states or [tensor.name for tensor in layer.tensors] != ["key", "value"]:
+                raise InputError(
+                    f"layer {index} holds {layer.describe()}, which is not a (key, value) pair; write safetensors"
+                )
+        pairs = [[_alone(layer.tensors[name][None]) for name in ROLES] for layer in cache.layers.values()]
+        try:
+            torch.save(tuple(map(tuple, pairs)), file)
+        except RuntimeError as error:
+            # After a failed write or a signal, torch fails again as it closes the archive, which hides the cause.
+            raise error.__context__ or error from None
+
+
+def _alone(tensor: torch.Tensor) -> torch.Tensor:
+    """torch saves all the memory that a view lies in."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+
+
+def left_out_of_pairs(layout: Layout, has_token_ids: bool) -> list[str]:
+    """What a cache has, and pairs have no place for."""
+    facts = {
+        "the token ids": has_token_ids,
+        "the model's identity": layout.model,
+        "the mark that it is lossy": layout.lossy,
+        f"its first position, {layout.start}": layout.start,
+        "its windows": any(layer.window for layer in layout.layers.values()),
+        "which heads it holds": any(layer.heads != layer.total_heads for layer in layout.layers.values()),
+        "its notes": any(not name.startswith(NOTE_PREFIX) for name in layout.notes),
+    }
+    return [name for name, held in facts.items() if held]
+
 
 def _is_integers(item: object) -> bool:
     return isinstance(item, list | tuple) and bool(item) and all(type(n) is int and abs(n) < 2**63 for n in item)
@@ -102,18 +156,28 @@ def _walk(item: object, name: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
             yield from _walk(inner, (*name, str(key) if isinstance(key, str | int) else type(key).__name__))
 
 
-def _require_plain(path: PathLike, pickled: bytes) -> None:
+def _cache_classes(path: PathLike, pickled: bytes) -> list[str]:
+    """Raises unless all else that it names is plain."""
     try:
         names = [str(arg).replace(" ", ".") for op, arg, _ in pickletools.genops(pickled) if op.name == "GLOBAL"]
     except ValueError as error:
         raise FormatError(f"{path} is damaged ({error})") from None
-    if others := [name for name in names if not _PLAIN.fullmatch(name)]:
+    classes = list(filter(READ.fullmatch, names))
+    others = [name for name in names if not (_PLAIN.fullmatch(name) or name in classes)]
+    if unread := [name for name in others if re.match(r"transformers.*(Cache|Layer)$", name)]:
+        raise UnsupportedError(
+            f"{path} holds Transformers' {unread[0].rpartition('.')[2]}, which is not read; take the prompt's cache "
+            "again with `kvcompress extract`"
+        )
+    if others := [name for name in others if not (classes and HELD.fullmatch(name))]:
         raise _needs_code(path, f"holds a {others[0]}", _full_load(path), pickled)
+    return classes
 
 
-def _load(path: PathLike, mapped: bool) -> object:
+def _load(path: PathLike, classes: list[str], mapped: bool) -> object:
+    stand_ins = torch.serialization.safe_globals([(stand_in(name), name) for name in classes])
     try:
-        with warnings.catch_warnings(action="ignore"), Path(path).open("rb") as file:
+        with warnings.catch_warnings(action="ignore"), stand_ins, Path(path).open("rb") as file:
             mapped = mapped and Path(path).suffix != ".safetensors"  # torch would go by that name
             return torch.load(os.fspath(path) if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError:
@@ -138,10 +202,8 @@ def _full_load(path: PathLike) -> str:
 def _needs_code(path: PathLike, cause: str, loaded: str, pickled: bytes) -> InputError:
     if b"transformers.modeling_outputs" in pickled:
         loaded += ".past_key_values"
-    if b"transformers." in pickled:
-        plain = f"tuple(layer[:2] for layer in {loaded})"
-    else:
-        plain = f"torch.utils.data.default_convert({loaded})"  # turns NumPy's arrays into tensors
+    # That turns NumPy's arrays into tensors. A cache object is read as it is.
+    plain = loaded if b"transformers." in pickled else f"torch.utils.data.default_convert({loaded})"
     modules, target = "pickle, torch" if "pickle.load" in loaded else "torch", Path(path).with_suffix(".plain.pt")
     return InputError(
         f"{path} {cause}, and loading that can run code. If you trust the file, convert it in Python: "

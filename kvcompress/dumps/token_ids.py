@@ -6,16 +6,17 @@ import re
 import torch
 
 from kvcompress.core.cache import as_token_ids
-from kvcompress.core.dumps.formats import foreign_format, open_dump_file
-from kvcompress.core.dumps.names import ID_NAMES
 from kvcompress.core.errors import InputError, MismatchError, prefixed
 from kvcompress.core.files import PathLike, read_text, require_file
+from kvcompress.dumps.formats import foreign_format, open_dump_file
+from kvcompress.dumps.hints import DumpHints
+from kvcompress.dumps.names import ID_NAMES
 
 
 def read_token_ids(path: PathLike) -> torch.Tensor:
     """`[tokens]` or `[batch, tokens]`, from JSON, from numbers in text, or from a file of tensors."""
-    if foreign_format(path) or require_file(path).suffix == ".safetensors":
-        file = open_dump_file(path)
+    if require_file(path).suffix == ".safetensors" or foreign_format(path):
+        file = open_dump_file(path, DumpHints())
         names = [name for name in ID_NAMES if name in file.tensors] or list(file.tensors)
         if len(names) != 1:
             raise InputError(f"{path} must hold one tensor, or one named token_ids")

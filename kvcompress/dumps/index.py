@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from itertools import product
 from typing import NamedTuple
 
-from kvcompress.core.dumps.axes import Shape, find_axes
-from kvcompress.core.dumps.files import Described
-from kvcompress.core.dumps.formats import open_dump_file
-from kvcompress.core.dumps.hints import AXES, Axes, DumpHints
-from kvcompress.core.dumps.layout import METADATA_KEY, is_our_name, layout_of, read_metadata
-from kvcompress.core.dumps.names import ID_NAMES, MASK_NAME, ROLES, slot_of
 from kvcompress.core.errors import InputError, prefixed
 from kvcompress.core.files import PathLike
+from kvcompress.dumps.axes import Shape, find_axes
+from kvcompress.dumps.files import Described
+from kvcompress.dumps.formats import open_dump_file
+from kvcompress.dumps.hints import AXES, Axes, DumpHints
+from kvcompress.dumps.layout import METADATA_KEY, is_our_name, layout_of, read_metadata
+from kvcompress.dumps.names import ID_NAMES, MASK_NAME, ROLES, slot_of
 
 # A tensor with no tokens takes no bytes, however many layers and rows it declares.
 _LONGEST_STACK = 4096
@@ -29,14 +29,15 @@ class DumpIndex:
     """`views` is by our own names. `layout` is that of each row of a batch. `ranks` files like this make one cache."""
 
     def __init__(self, path: PathLike, hints: DumpHints, ranks: int = 1) -> None:
-        self.path, self.file = path, open_dump_file(path)
+        self.path, self.file = path, open_dump_file(path, hints)
         notes, tensors = dict(self.file.notes), dict(self.file.tensors)
-        metadata = read_metadata(notes.pop(METADATA_KEY, None), path)
+        ours = notes.pop(METADATA_KEY, None)
+        metadata = self.file.metadata or read_metadata(ours, path)
         self.place = metadata.shard if metadata else None
         self.ids_name = next((name for name in ID_NAMES if name in tensors), None)
         self.has_mask = tensors.pop(MASK_NAME, None) is not None
         ids = tensors.pop(self.ids_name).shape if self.ids_name else None
-        if ids is None and hints.token_ids is not None:
+        if ids is None and hints.token_ids is not None and not self.file.takes_longer_ids:
             ids = tuple(hints.token_ids.shape)
         self.rows = 1
         self.axes: Axes = AXES[3:]
@@ -44,6 +45,9 @@ class DumpIndex:
             first = tensors.get("layers.0.key")
             if metadata or (first and len(first.shape) == 3 and hints.axes in (None, self.axes)):
                 self.views = {name: View(name, tuple(range(len(found.shape)))) for name, found in tensors.items()}
+                if self.file.batch:
+                    self.rows, self.axes = self.file.batch, AXES[2:]
+                    tensors = {name: found._replace(shape=found.shape[1:]) for name, found in tensors.items()}
             else:
                 tensors = self._translate(tensors, ids, hints, ranks)
             self.layout = layout_of(tensors, None if ids is None else (ids or [1])[-1], metadata, notes)

@@ -6,13 +6,13 @@ import torch
 from msgspec.structs import replace
 
 from kvcompress.core.cache import KVCache, layer_like, token_ids_in
-from kvcompress.core.dumps.hints import DumpHints
-from kvcompress.core.dumps.index import DumpIndex
-from kvcompress.core.dumps.layout import tensor_name
-from kvcompress.core.dumps.names import MASK_NAME
 from kvcompress.core.errors import InputError, MismatchError, prefixed
 from kvcompress.core.layout import Layout, ModelId
-from kvcompress.core.token_ids import ids_of_row, supplied_ids
+from kvcompress.dumps.hints import DumpHints
+from kvcompress.dumps.index import DumpIndex
+from kvcompress.dumps.layout import tensor_name
+from kvcompress.dumps.names import MASK_NAME
+from kvcompress.dumps.token_ids import ids_of_row, supplied_ids
 
 
 class Dump:
@@ -25,7 +25,10 @@ class Dump:
                 raise InputError(f"there is no row {row} in a batch of {index.rows}")
             self.layout = with_identity(index.layout, hints.identity)
             own = ids_of_row(index.file.get(index.ids_name), row, index.rows) if index.ids_name else None
-            self.token_ids = supplied_ids(own, hints.token_ids, self.layout.tokens, row, index.rows)
+            given = hints.token_ids
+            if given is not None and index.file.takes_longer_ids:
+                given = given[..., : self.layout.tokens]
+            self.token_ids = supplied_ids(own, given, self.layout.tokens, row, index.rows)
             if index.has_mask and not ids_of_row(index.file.get(MASK_NAME).long(), row, index.rows).all():
                 raise InputError(
                     f"its {MASK_NAME} says that row {row} is padded, so its positions are unknown; "
@@ -46,8 +49,11 @@ class Dump:
 
     def _copy(self, get: Callable[[str], torch.Tensor], name: str, where: tuple[slice, ...]) -> torch.Tensor:
         view, row = self.index.views[name], (self.row,) if "batch" in self.index.axes else ()
-        found = get(view.name).permute(view.order)[(*view.at, *row, *where)]
-        return found.clone(memory_format=torch.contiguous_format)
+        found = get(view.name).permute(view.order)[(*view.at, *row)]
+        if (order := self.index.file.orders.get(name)) is None:
+            return found[where].clone(memory_format=torch.contiguous_format)
+        found = found[where[0], order.slots[where[1]]]
+        return (found if order.channels is None else found[..., order.channels]).contiguous()
 
 
 def with_identity(layout: Layout, identity: ModelId | None) -> Layout:

@@ -4,27 +4,32 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvcompress.core.cache import CacheSource
-from kvcompress.core.dumps.formats import SUFFIXES
-from kvcompress.core.dumps.hints import DumpHints
-from kvcompress.core.dumps.index import DumpIndex
-from kvcompress.core.dumps.ranks import joined_by_order, natural_order
-from kvcompress.core.dumps.reader import Dump
 from kvcompress.core.errors import InputError, UsageError
 from kvcompress.core.layout import span
 from kvcompress.core.shards import JoinedShards, missing_parts, origin_of
+from kvcompress.dumps.formats import SUFFIXES, is_listed_dump
+from kvcompress.dumps.hints import DumpHints
+from kvcompress.dumps.index import DumpIndex
+from kvcompress.dumps.programs.vllm_example import is_prompt_folder
+from kvcompress.dumps.ranks import joined_by_order, natural_order
+from kvcompress.dumps.reader import Dump
 
 Named = tuple[Path, CacheSource]
 
 
 def dump_paths(inputs: Sequence[Path]) -> list[Path]:
-    """A folder stands for its dumps."""
+    """A folder stands for its dumps, unless it is one."""
     return [path for given in inputs for path in (_dumps_in(given) if given.is_dir() else [given])]
 
 
 def _dumps_in(folder: Path) -> list[Path]:
-    found = [path for path in folder.iterdir() if path.suffix in SUFFIXES and not path.name.startswith(".")]
+    if is_prompt_folder(folder):
+        return [folder]
+    found = [path for path in folder.iterdir() if not path.name.startswith(".") and is_listed_dump(path)]
     if not found:
-        raise InputError(f"the folder {folder} holds no dumps: no file ends in {', '.join(SUFFIXES)}")
+        raise InputError(
+            f"the folder {folder} holds no dumps: no file ends in {', '.join(SUFFIXES)} or is one of llama.cpp's"
+        )
     return sorted(found, key=natural_order)
 
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from support.caches import assert_identical
 from support.dumps import named, pairs_of, plain_cache, save_as, stack_of
-from transformers import DynamicCache, LlamaConfig
+from transformers import LlamaConfig
 
 import kvcompress as kvc
-from kvcompress.core.token_ids import read_token_ids
+from kvcompress.dumps.token_ids import read_token_ids
 
 CACHE = plain_cache()
 PAIRS, STACK = pairs_of(CACHE), stack_of(CACHE)
@@ -171,13 +171,12 @@ def test_no_code_in_a_file_is_run(save):
 @pytest.mark.parametrize(
     "save",
     [
-        lambda file: torch.save(DynamicCache(PAIRS), file),
         lambda file: torch.save([[tensor.numpy() for tensor in pair] for pair in PAIRS], file),
         lambda file: torch.save(PAIRS, file, _use_new_zipfile_serialization=False),
         lambda file: torch.save(PAIRS, file, pickle_protocol=4),
         lambda file: pickle.dump(PAIRS, file),
     ],
-    ids=["cache object", "arrays", "old torch", "newer protocol", "pickle"],
+    ids=["arrays", "old torch", "newer protocol", "pickle"],
 )
 def test_the_line_that_a_refusal_gives_converts_the_file(save):
     with Path("it's.pt").open("wb") as file:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import msgspec
 
 from kvcompress.core.dtypes import FLOAT_TYPES
-from kvcompress.core.dumps.files import Described
 from kvcompress.core.errors import InputError, prefixed
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import (
@@ -24,6 +23,8 @@ from kvcompress.core.layout import (
     heads_and_tokens,
 )
 from kvcompress.core.tensor_file import parse_header, reading_back
+from kvcompress.dumps.files import Described
+from kvcompress.dumps.forms import without_unused
 
 VERSION = 1
 METADATA_KEY = "kvcompress"
@@ -39,7 +40,7 @@ class ShardPlace(NamedTuple):
     total: Size
 
 
-class _LayerMetadata(msgspec.Struct, omit_defaults=True):
+class LayerMetadata(msgspec.Struct, omit_defaults=True):
     first_head: Count = 0
     total_heads: Count | None = None
     window: Size | None = None
@@ -52,7 +53,7 @@ class Metadata(msgspec.Struct, omit_defaults=True):
     end: Count | None = None
     num_layers: Count | None = None
     lossy: bool = False
-    layers: dict[Count, _LayerMetadata] = {}
+    layers: dict[Count, LayerMetadata] = {}
     shard: ShardPlace | None = None
 
 
@@ -61,15 +62,15 @@ def tensor_name(index: int, part: TensorLayout | StateLayout) -> str:
 
 
 def metadata_of(layout: Layout, place: ShardPlace | None) -> dict[str, str]:
-    layers = {
-        i: _LayerMetadata(layer.first_head, layer.total_heads, layer.window) for i, layer in layout.layers.items()
-    }
+    layers = {i: LayerMetadata(layer.first_head, layer.total_heads, layer.window) for i, layer in layout.layers.items()}
     ours = Metadata(VERSION, layout.model, layout.start, layout.end, layout.num_layers, layout.lossy, layers, place)
     with reading_back():
         text = msgspec.json.encode(ours).decode()
         msgspec.json.decode(text, type=Metadata)
         # Unlike msgspec, json takes subclasses of str, such as torch.__version__, and refuses bytes.
-        return msgspec.json.decode(json.dumps({**layout.notes, METADATA_KEY: text}), type=dict[str, str])
+        return msgspec.json.decode(
+            json.dumps({**without_unused(layout).notes, METADATA_KEY: text}), type=dict[str, str]
+        )
 
 
 def is_our_name(name: str) -> bool:
@@ -96,7 +97,7 @@ def layout_of(named: Mapping[str, Described], ids: int | None, given: Metadata |
     layers = {}
     for index in indices:
         with prefixed(f"layer {index}: "):
-            layers[index] = _layer_of(tensors[index], states[index], metadata.layers.get(index, _LayerMetadata()))
+            layers[index] = _layer_of(tensors[index], states[index], metadata.layers.get(index, LayerMetadata()))
     end = metadata.start + count_tokens(layers, ids, metadata.start, metadata.end)
     num_layers = max(indices, default=-1) + 1 if metadata.num_layers is None else metadata.num_layers
     return Layout(metadata.start, end, num_layers, layers, metadata.model, metadata.lossy, notes)
@@ -110,7 +111,7 @@ def _check_whole(tensors: dict[int, dict[str, Described]]) -> None:
                 raise InputError(f"there is no tensor named layers.{index}.{name}, or otherwise for that {name}")
 
 
-def _layer_of(tensors: dict[str, Described], states: dict[str, Described], metadata: _LayerMetadata) -> LayerLayout:
+def _layer_of(tensors: dict[str, Described], states: dict[str, Described], metadata: LayerMetadata) -> LayerLayout:
     for name, part in (*tensors.items(), *states.items()):
         if part.dtype not in FLOAT_TYPES:
             raise InputError(f"{name} holds {part.dtype}; use one of {', '.join(FLOAT_TYPES)}")

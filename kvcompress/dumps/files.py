@@ -1,18 +1,25 @@
-"""The kinds of file that dumps come in, each as tensors by name. Needs no torch until values are read."""
+"""What every kind of dump is read and written through. Needs no torch until values are read."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from kvcompress.core.dtypes import FLOAT_TYPES
 from kvcompress.core.files import PathLike
 from kvcompress.core.tensor_file import open_tensors
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
+
+    from kvcompress.core.cache import KVCache
+    from kvcompress.dumps.hints import Target
+    from kvcompress.dumps.layout import Metadata
 
 _DTYPES = {info.safetensors_name: name for name, info in FLOAT_TYPES.items()}
 
@@ -24,12 +31,26 @@ class Described(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Order(NamedTuple):
+    """Where a `[heads, slots, channels]` tensor has each of its positions, and each of Transformers' channels."""
+
+    slots: NDArray[np.int64]
+    channels: NDArray[np.int64] | None
+
+
 class DumpFile(ABC):
-    """Opening one checks that it can hold what it declares, and reads no values."""
+    """Tensors by name. Opening one checks that it can hold what it declares.
+
+    A file that knows what they are gives `metadata`, and then they have our names and axes, behind any `batch` axis.
+    """
 
     format: str
     tensors: dict[str, Described]
     notes: dict[str, str]
+    metadata: Metadata | None = None
+    batch: int | None = None
+    orders: Mapping[str, Order] = MappingProxyType({})
+    takes_longer_ids = False  # it holds a prompt's beginning, and a user has the whole prompt's ids
 
     @abstractmethod
     def get(self, name: str) -> torch.Tensor:
@@ -43,6 +64,11 @@ class DumpFile(ABC):
     def verify(self) -> bool:
         """Raises if a checksum does not match. Returns whether there are any."""
         return False
+
+    @staticmethod
+    def write(file: BinaryIO, cache: KVCache, target: Target) -> None:
+        """For the formats in `formats.WRITTEN`."""
+        raise TypeError("this format is only read")
 
 
 class SafetensorsFile(DumpFile):

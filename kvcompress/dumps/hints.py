@@ -1,4 +1,4 @@
-"""What a user can say about a dump that does not describe itself."""
+"""What a user can say about a dump that does not describe itself, and about one to be written."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from kvcompress.core.errors import InputError, UsageError
-from kvcompress.core.layout import ModelId
+from kvcompress.core.errors import InputError, MismatchError, UsageError
+from kvcompress.core.layout import LayerLayout, Layout, ModelId
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +34,9 @@ class ModelShape(NamedTuple):
 
     layers: int
     heads: tuple[int, ...]
+    model_type: str
+    head_dim: int
+    windows: tuple[int | None, ...]
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -45,13 +48,28 @@ class ModelShape(NamedTuple):
                 heads = [1]
             heads += [1] * bool(getattr(text, "kv_lora_rank", None))  # a latent, in engines that keep that
             heads += filter(None, [getattr(text, "num_global_key_value_heads", None)])
-            return cls(text.num_hidden_layers, tuple(heads))
+            head_dim = vars(text).get("head_dim") or getattr(text, "hidden_size", 0) // text.num_attention_heads
+            window, layers = vars(text).get("sliding_window"), text.num_hidden_layers
+            kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * layers
+            windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
+            return cls(layers, tuple(heads), text.model_type, head_dim, windows)
         except AttributeError as error:
             raise InputError(f"the model's config does not give its cache's shape ({error}); give --layout") from None
 
     def total_heads(self, heads: int, ranks: int) -> int | None:
         """The layer's heads, if each of so many ranks can hold `heads` of them. Surplus ranks hold replicas."""
         return next((n for n in self.heads if n == heads * ranks or (heads == 1 and not ranks % n)), None)
+
+    def require_shape(self, layout: Layout) -> None:
+        """For a model whose layers all hold keys and values of one size."""
+        wanted = f"{self.heads[0]} head{'s' * (self.heads[0] != 1)} of key {self.head_dim} and value {self.head_dim}"
+        for index in range(max(self.layers, layout.num_layers)):
+            found, expected = (
+                layout.layers.get(index, LayerLayout()).describe(),
+                wanted if index < self.layers else "none",
+            )
+            if found != expected:
+                raise MismatchError(f"layer {index} holds {found}, where the model has {expected}")
 
 
 @dataclass(frozen=True)
@@ -64,3 +82,25 @@ class DumpHints:
     shards: bool = False
     row: int | None = None
     identity: ModelId | None = None
+    block_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the program that will read a file expects. What is None is as the cache came, or else that one's default."""
+
+    model: Callable[[], ModelShape] | None = None
+    model_name: str | None = None
+    dtype: torch.dtype | None = None
+    flash_attn: bool | None = None
+    streams: int | None = None
+    session: bool | None = None
+
+    def shape(self) -> ModelShape:
+        if self.model is None:
+            raise UsageError("this file's arrangement depends on the model; give --model, or config= in Python")
+        return self.model()
+
+    def require_plain(self) -> None:
+        if (self.flash_attn, self.streams, self.session) != (None, None, None):
+            raise UsageError("--flash-attn, --streams and --session are only for llama.cpp's files")
