@@ -99,7 +99,7 @@ def decompress(
                 if len(paths) > 1:
                     layouts = [shard_layout(whole, n % ranks, ranks, n // ranks, stages) for n in range(len(paths))]
                 files = [stack.enter_context(outputs.stage(target).open("wb")) for target in paths]
-                named = model or (whole.model.name if whole.model else None)
+                named = model or _own_model(whole, name)
                 shape = shape_loader(ModelOptions(named)) if named else None
                 wanted = Target(shape, model, dtype, flash_attn, streams, session)
                 _write(container, decoder, files, layouts, name, wanted)
@@ -120,6 +120,12 @@ def _usual_format(path: Path, output: Path, sharding: bool) -> str:
         engine = engine_of(Container(file, str(path)).layout)
     is_named_otherwise = engine == "llama.cpp" and output.suffix == ".safetensors"
     return engine if engine and not (sharding or is_named_otherwise) else "safetensors"
+
+
+def _own_model(layout: Layout, form: str) -> str | None:
+    """Only if the file's arrangement depends on it, since its config may have to be downloaded."""
+    depends = form == "llama.cpp" or any(layer.window for layer in layout.layers.values())
+    return layout.model.name if layout.model and depends else None
 
 
 def _write(

@@ -71,7 +71,7 @@ _SHARED = [
     _option("shards", bool, "The dumps are one cache's ranks, in the order of the numbers in their names."),
     _option("token_ids", Path | None, "Ids for a cache without them: JSON, numbers in text, or a tensor's file."),
     _option("row", int | None, "Only this sequence of a batch, counted from 0.", min=0),
-    _option("block_size", int | None, "For a folder that vLLM's example connector wrote on a CPU.", min=2),
+    _option("block_size", int | None, "For a folder that vLLM's example connector wrote on a CPU.", min=0),
 ]
 _MODEL = _option("model", str | None, "A hub name or a folder. Only its config is read, for the cache's shape.")
 

@@ -88,7 +88,7 @@ def open_dump_file(path: PathLike, hints: DumpHints) -> DumpFile:
         file = SafetensorsFile(path)
         if vllm_example.is_layer_file(Path(path)):
             raise InputError(f"{path} is one layer from vLLM's example connector; give its folder")
-        return mlx.MlxFile(path, file) if mlx.is_prompt_cache(file.notes) else file
+        return mlx.MlxFile(path, file) if mlx.is_prompt_cache(file) else file
     if kind == "folder":
         return vllm_example.VllmExampleFolder(Path(path), hints)
     if kind == "llama.cpp":
@@ -103,11 +103,12 @@ def open_dump_file(path: PathLike, hints: DumpHints) -> DumpFile:
 
     if kind == "pickle":
         raise bare_pickle_error(path)
-    return TorchFile(path)
+    return TorchFile(path, hints)
 
 
 def write_dump_file(file: BinaryIO, cache: KVCache, format: str, target: Target) -> None:
     """In one of the formats in `WRITTEN`."""
+    from kvcompress.core.shards import missing_parts
     from kvcompress.dumps.programs import llama_cpp, mlx, torch_files
 
     kinds = {kind.format: kind for kind in (torch_files.TorchFile, llama_cpp.LlamaCppFile, mlx.MlxFile)}
@@ -115,8 +116,7 @@ def write_dump_file(file: BinaryIO, cache: KVCache, format: str, target: Target)
         raise UsageError(f"unknown format {format!r}; choose from safetensors, {', '.join(kinds)}")
     if format != "llama.cpp":
         target.require_plain()
-    layers = cache.layout.layers.values()
-    if format != "pt" and any(layer.heads != layer.total_heads for layer in layers):
-        raise InputError(f"the cache is one shard, and {format} needs every head; join the shards first")
+    if format != "pt" and (missing := missing_parts([cache.layout])):
+        raise InputError(f"the cache is one shard, and {missing} are missing; join the shards first")
     cache = cache.to_device("cpu")
     kinds[format].write(file, cache.to_dtype(target.dtype) if target.dtype else cache, target)

@@ -37,6 +37,7 @@ class ModelShape(NamedTuple):
     model_type: str
     head_dim: int
     windows: tuple[int | None, ...]
+    shared_layers: int
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -52,13 +53,24 @@ class ModelShape(NamedTuple):
             window, layers = vars(text).get("sliding_window"), text.num_hidden_layers
             kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * layers
             windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
-            return cls(layers, tuple(heads), text.model_type, head_dim, windows)
+            return cls(
+                layers, tuple(heads), text.model_type, head_dim, windows, vars(text).get("num_kv_shared_layers") or 0
+            )
         except AttributeError as error:
             raise InputError(f"the model's config does not give its cache's shape ({error}); give --layout") from None
 
     def total_heads(self, heads: int, ranks: int) -> int | None:
         """The layer's heads, if each of so many ranks can hold `heads` of them. Surplus ranks hold replicas."""
         return next((n for n in self.heads if n == heads * ranks or (heads == 1 and not ranks % n)), None)
+
+    def require_heads(self, layout: Layout) -> None:
+        """For any model. An engine may leave out the last layers, if they share another's cache."""
+        heads = {layer.total_heads for layer in layout.layers.values() if layer.tensors}
+        if layout.num_layers not in (self.layers, self.layers - self.shared_layers) or not heads <= {*self.heads}:
+            raise MismatchError(
+                f"it has {layout.num_layers} layers of {max(heads, default=0)} KV heads, "
+                f"where the model has {self.layers} of {self.heads[0]}"
+            )
 
     def require_shape(self, layout: Layout) -> None:
         """For a model whose layers all hold keys and values of one size."""

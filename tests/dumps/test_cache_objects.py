@@ -80,3 +80,21 @@ def test_what_is_not_read_is_named():
         torch.save(saved, "saved.pt")
         with pytest.raises(kvc.KVCompressError, match=message):
             kvc.load_dump("saved.pt")
+
+
+def test_a_static_cache_shorter_than_the_window_does_not_give_its_length_as_that():
+    model = build("gemma2")
+    past = transformers.StaticCache(config=model.config, max_cache_len=6)
+    kvc.inject(model, kvc.extract(model, IDS[:5]), IDS[:6], into=past)
+    torch.save(past, "saved.pt")
+    assert [kvc.load_dump("saved.pt", config=config).layers[0].window for config in (None, model.config)] == [None, 8]
+
+
+def test_a_static_layer_with_a_hole_is_refused():
+    past = filled("llama-static")
+    for layer in past.layers:
+        vars(layer).pop("cumulative_length", None)
+    past.layers[0].keys[:, :, 3] = 0
+    torch.save(past, "saved.pt")
+    with pytest.raises(kvc.InputError, match="unused slots between its tokens"):
+        kvc.load_dump("saved.pt")

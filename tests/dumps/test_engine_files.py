@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from msgspec.structs import replace
+from safetensors.torch import save_file
 from support import models
 from support.command import fail, run, succeed
 from support.families import family
@@ -104,12 +105,47 @@ def test_a_ring_is_read_in_order_and_padding_is_left_out(name):
 
 
 def test_a_cache_that_was_cut_or_converted_gets_a_new_header(model):
-    for name, form in (("slot.bin", "llama.cpp"), (MLX[1], "mlx")):
-        cache = kvc.load_dump(name, config=model.config)
-        cut = cache.select(end=11) if form == "llama.cpp" else cache.select(layers=[0], end=11)
-        kvc.save_dump(cut, "cut", format=form, config=model.config, dtype=torch.float32)
-        found = kvc.load_dump("cut", config=model.config)
-        assert found.tokens == 11 and all(map(torch.equal, found.parts(), cut.to_dtype(torch.float32).parts()))
+    for name, form, config in (("slot.bin", "llama.cpp", model.config), (MLX[1], "mlx", None)):
+        cache = kvc.load_dump(name, config=config)
+        changed = cache.select(end=11) if config else cache
+        kvc.save_dump(changed, "new", format=form, config=config, dtype=torch.float32)
+        found = kvc.load_dump("new", config=config)
+        assert found.tokens == changed.tokens
+        assert all(map(torch.equal, found.parts(), changed.to_dtype(torch.float32).parts()))
+
+
+@pytest.mark.parametrize("form", ["llama.cpp", "mlx"])
+def test_a_shard_or_another_models_cache_is_not_written(form, model):
+    cache = kvc.extract(model, IDS)
+    for part in (kvc.shard(cache, 0, 2), kvc.shard(cache, stage=0, stages=2)):
+        with pytest.raises(kvc.InputError, match="join the shards"):
+            kvc.save_dump(part, "out", format=form, config=model.config)
+    with pytest.raises(kvc.MismatchError, match="where the model has"):
+        kvc.save_dump(cache, "out", format=form, config=transformers.LlamaConfig())
+
+
+def test_listed_ids_follow_the_cache_and_other_text_there_is_only_a_note(model):
+    kvc.save_dump(kvc.extract(model, IDS), "ours", format="mlx")
+    cache = kvc.load_dump("ours")
+    cache.token_ids += 1
+    kvc.save_dump(cache, "changed", format="mlx")
+    assert kvc.load_dump("changed").token_ids.equal(IDS + 1)
+    pair = {"0.0": torch.ones(2, 1, 3, 4), "0.1": torch.ones(2, 1, 3, 4)}
+    notes = {"0.0": "", "1.token_ids": "5,6,7", "2.0": "KVCache"}
+    save_file({name: tensor[:1] for name, tensor in pair.items()}, "older", notes)
+    assert kvc.load_dump("older").layout.notes["token_ids"] == "5,6,7"
+    save_file(pair, "batch", notes)
+    assert kvc.load_dump("batch", layout="heads,tokens,dim", row=1).tokens == 3
+
+
+def test_a_lossy_cache_is_marked_or_else_warned_of(model):
+    kvc.save(kvc.extract(model, IDS), "lossy.kvc", "int8")
+    assert (
+        "cannot say that a cache is lossy"
+        in run("decompress", "lossy.kvc", "--format", "llama.cpp", "--model", "M", "-o", "a").err
+    )
+    succeed("decompress", "lossy.kvc", "--format", "mlx", "-o", "b")
+    assert kvc.load_dump("b").layout.lossy
 
 
 def test_the_output_can_still_be_our_dump():

@@ -34,9 +34,9 @@ FORMS = {
 }
 
 
-def write(form):
+def write(form, cache=CACHE):
     FOLDER.mkdir()
-    for index, pair in enumerate(stack_of(CACHE)[:, :, 0]):
+    for index, pair in enumerate(stack_of(cache)[:, :, 0]):
         layer = FORMS[form][0](pair).contiguous()
         save_file({"kv_cache": layer}, FOLDER / f"model.layers.{index}.self_attn.attn.safetensors")
 
@@ -79,3 +79,15 @@ def test_the_commands_take_the_folder_and_not_a_layer():
     assert json.loads(succeed("compare", FOLDER, "a.kvc", "--json"))["identical"]
     assert json.loads(succeed("inspect", FOLDER, "--json"))["tokens"] == 64
     assert "give its folder" in fail("inspect", next(FOLDER.iterdir()))
+
+
+def test_a_backend_that_the_values_do_not_show_is_never_guessed():
+    write("gpu", cache := plain_cache(tokens=64))
+    with pytest.raises(kvc.InputError, match="give --block-size 0 for a GPU"):
+        kvc.load_dump(FOLDER)
+    assert_identical(kvc.load_dump(FOLDER, block_size=0), cache)
+
+
+def test_a_dump_that_is_only_named_like_a_layer_is_read():
+    kvc.save_dump(CACHE, "run.1.flash_attn.safetensors")
+    assert_identical(kvc.load_dump("."), CACHE)

@@ -124,3 +124,12 @@ def test_a_real_model_goes_on_from_transformers(shipped):
         assert cache[0].offset == len(ids) - 1
         found[name] = greedy(ids[-1:], cache)
     assert found["lossless"] == expected != found["altered"] and found["transform"][:2] == expected[:2]
+
+
+def test_gemma_2_gets_no_rings():
+    ours = models.build("gemma2", head_dim=16, sliding_window=WINDOW)
+    ours.save_pretrained("M")
+    kvc.save_dump(kvc.extract(ours, IDS[:60]), "ours.safetensors", format="mlx", config=ours.config)
+    cache = load_prompt_cache("ours.safetensors")
+    fed(mlx_lm.utils.load_model(Path("M"))[0], cache, IDS[60:63])
+    assert [(type(layer).__name__, layer.offset) for layer in cache] == [("KVCache", 63)] * 4

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcompress.core.errors import InputError, UnsupportedError
+from kvcompress.dumps.hints import DumpHints
 from kvcompress.dumps.layout import VERSION, LayerMetadata, Metadata
 
 # A subclass, or another model's own class, may keep more than we know of.
@@ -29,17 +30,20 @@ class _Layer(NamedTuple):
     states: dict[str, torch.Tensor]
     window: int | None
     end: int | None
+    capacity: int | None = None  # of a static layer
 
 
 def stand_in(name: str) -> type[Record]:
     return type(name.rpartition(".")[2], (Record,), {})
 
 
-def contents_of(cache: Record) -> tuple[dict[str, torch.Tensor], Metadata]:
+def contents_of(cache: Record, hints: DumpHints) -> tuple[dict[str, torch.Tensor], Metadata]:
     """Its tensors under our names, each with its batch axis."""
     kind, fields = type(cache).__name__, vars(cache)
     try:
         layers = [_layer(layer) for layer in fields["layers"]] if "layers" in fields else _older_layers(kind, fields)
+    except InputError:
+        raise
     except (AttributeError, IndexError, KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise UnsupportedError(f"its {kind} is not as Transformers 4.46 to 5.27 have it ({error!r})") from None
     ends = {layer.end for layer in layers if layer.end is not None}
@@ -49,8 +53,17 @@ def contents_of(cache: Record) -> tuple[dict[str, torch.Tensor], Metadata]:
     for index, layer in enumerate(layers):
         tensors |= {f"layers.{index}.{name}": tensor for name, tensor in layer.tensors.items()}
         tensors |= {f"layers.{index}.state.{name}": state for name, state in layer.states.items()}
-    windows = {index: LayerMetadata(window=layer.window) for index, layer in enumerate(layers)}
-    return tensors, Metadata(VERSION, end=ends.pop(), layers=windows)
+    end = ends.pop()
+    longest = max(layer.capacity or 0 for layer in layers)
+    windows = {}
+    for index, layer in enumerate(layers):
+        window = layer.window
+        # A static layer is cut to the cache's length, so one that has not slid may have a longer window.
+        if window and layer.capacity == longest and end <= longest:
+            known = hints.model().windows if hints.model else ()
+            window = known[index] if index < len(known) else None
+        windows[index] = LayerMetadata(window=window)
+    return tensors, Metadata(VERSION, end=end, layers=windows)
 
 
 def _layer(layer: Record) -> _Layer:
@@ -86,10 +99,13 @@ def _older_layers(kind: str, fields: dict[str, Any]) -> list[_Layer]:
 def _attention(key: Any, value: Any, is_static: bool, window: int | None, end: int | None) -> _Layer:
     if not isinstance(key, torch.Tensor) or not key.numel():
         return _Layer({}, {}, None, None)
-    if end is None:
-        # Transformers 4 too takes a static layer's length from its zeros.
-        end = int(key.ne(0).any(3).any(1).any(0).sum()) if is_static else key.shape[2]
-    return _Layer({"key": key[:, :, :end], "value": value[:, :, :end]}, {}, window, end)
+    if end is None and is_static:  # Transformers 4 too takes such a layer's length from its zeros
+        is_used = key.ne(0).any(3).any(1).any(0)
+        if not is_used[: (end := int(is_used.sum()))].all():
+            raise InputError("a static layer has unused slots between its tokens, so their positions are unknown")
+    end = key.shape[2] if end is None else end
+    tensors = {"key": key[:, :, :end], "value": value[:, :, :end]}
+    return _Layer(tensors, {}, window, end, key.shape[2] if is_static else None)
 
 
 def _states(kind: str, held: dict[int, Any]) -> dict[str, torch.Tensor]:

@@ -16,6 +16,7 @@ from kvcompress.core.dtypes import FLOAT_TYPES, torch_dtype
 from kvcompress.core.errors import FormatError, InputError, MismatchError, UnsupportedError, UsageError, prefixed
 from kvcompress.core.files import PathLike
 from kvcompress.core.layout import Count, Layout
+from kvcompress.core.progress import log
 from kvcompress.dumps.files import Described, DumpFile, Order
 from kvcompress.dumps.forms import RAW_NAMES, form_in, note_of, require_arranged
 from kvcompress.dumps.hints import DumpHints, ModelShape, Target
@@ -127,6 +128,10 @@ class LlamaCppFile(DumpFile):
             None if not start and len(self._ids) == end else self._ids.tolist(),
         )
         self.notes = note_of(self.format, form)
+        if model and len(form.sections[0].runs) > 1:
+            log.warning(
+                "%s has its cells out of order. If that is from a context shift, it is not its ids' cache.", path
+            )
 
     def _describe(
         self, found: list[_Cells], numbers: list[list[int]], model: ModelShape | None, interleaved: bool
@@ -165,6 +170,8 @@ class LlamaCppFile(DumpFile):
         from kvcompress.core.tensors import bytes_of
 
         form, cache = _form_for(cache, target)
+        if cache.layout.lossy:
+            log.warning("llama.cpp's files cannot say that a cache is lossy, so do not store this one as exact.")
         ids = form.listed_ids
         if ids is None:
             ids = _ids_of(cache)
@@ -356,7 +363,7 @@ def _new_form(layout: Layout, target: Target) -> _Form:
         if held < min(window or layout.end, layout.end):
             raise InputError(
                 f"llama.cpp needs the last {min(window or layout.end, layout.end)} tokens of layer {layers[0]}, "
-                f"but the cache holds {held}"
+                f"but the cache holds {held}" + "; `extract` keeps enough" * bool(window)
             )
         count = min(held, window + _BEYOND_WINDOW) if window else held
         sections.append(_Section(layers, [(layout.end - count, count)]))

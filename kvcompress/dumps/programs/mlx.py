@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Annotated, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 import zstandard
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kvcompress.core import limits
@@ -23,7 +24,7 @@ from kvcompress.core.layout import Count, LayerLayout, Layout
 from kvcompress.core.progress import log
 from kvcompress.dumps.files import Described, DumpFile, Order, SafetensorsFile
 from kvcompress.dumps.forms import NOTE_PREFIX, RAW_NAMES, UNUSED_NOTE, engine_of, form_in, note_of, require_arranged
-from kvcompress.dumps.hints import Target
+from kvcompress.dumps.hints import ModelShape, Target
 from kvcompress.dumps.layout import TOKEN_IDS, VERSION, LayerMetadata, Metadata
 from kvcompress.dumps.names import ROLES
 
@@ -36,6 +37,8 @@ _CLASS = re.compile(r"\w*Cache(List)?")
 _FULL, _RING = ("KVCache", "ConcatenateKVCache"), "RotatingKVCache"
 _DTYPES = {FLOAT_TYPES[name].safetensors_name: name for name in ("float32", "bfloat16", "float16")}
 _INTEGER_SIZES = {"I32": 4, "I64": 8}
+# mlx-lm gives all their layers one mask, and keeps every token.
+_WITHOUT_RINGS = ("gemma2",)
 _LOSSY = "kvcompress_lossy"
 # Only a cache that was trimmed by many thousand tokens has more, and it goes back without its unused slots.
 _MOST_UNUSED_BYTES = 2**30
@@ -54,19 +57,32 @@ class _Form(Struct, frozen=True):
 
 
 class _Layer(NamedTuple):
-    slots: NDArray[np.int64]  # of the last positions, in order
+    runs: list[range]  # the slots of the last positions, in order
     capacity: int
     end: int
     window: int | None
     is_raw: bool
 
     @property
-    def unused(self) -> NDArray[np.int64]:
-        return np.setdiff1d(np.arange(self.capacity), self.slots)
+    def tokens(self) -> int:
+        return sum(map(len, self.runs))
+
+    @property
+    def slots(self) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(run.start, run.stop) for run in self.runs])
+
+    @property
+    def unused(self) -> slice:
+        return slice(self.tokens, self.capacity)
 
 
-def is_prompt_cache(notes: Mapping[str, str]) -> bool:
-    return _is_older(notes) or (notes.get("2.0") == "" and bool(_CLASS.fullmatch(notes.get("1.0", ""))))
+def is_prompt_cache(file: SafetensorsFile) -> bool:
+    notes = file.notes
+    if not _is_older(notes):
+        return notes.get("2.0") == "" and bool(_CLASS.fullmatch(notes.get("1.0", "")))
+    # A batch of plain layers is read as any other pairs are.
+    is_batch = "0.0" in file.tensors and file.tensors["0.0"].shape[:1] > (1,)
+    return not (is_batch and all(kind in _FULL for name, kind in notes.items() if name.startswith("2.")))
 
 
 def _is_older(notes: Mapping[str, str]) -> bool:
@@ -122,6 +138,8 @@ class _Header:
         key, value = (self.entries.get(f"{index}.{place}") for place in (0, 1))
         if not (key and value and len(key.shape) == len(value.shape) == 4 and key.shape[:3] == value.shape[:3]):
             raise InputError("it holds no keys and values")
+        if 0 in key.shape + value.shape:
+            raise InputError("it is empty")
         if key.shape[0] != 1 or not {key.dtype, value.dtype} <= _DTYPES.keys():
             raise UnsupportedError(f"it holds a batch of {key.shape[0]} in {key.dtype}, not one sequence of floats")
         _, heads, capacity, width = key.shape
@@ -132,7 +150,7 @@ class _Header:
         if kind != _RING:
             if len(given) > 1 or not 0 <= (end := given[0] if given else capacity) <= capacity:
                 raise InputError(f"{given} is not the length of a {kind} with {capacity} slots")
-            return _Layer(np.arange(end), capacity, end, None, is_latent)
+            return _Layer([range(end)], capacity, end, None, is_latent)
         if _is_older(self.notes):
             older = [text for place in range(6) if (text := self.notes.get(f"0.{index}.{place}", "")).isdecimal()]
             given = [int(older[place]) for place in (-2, 0, 1, -1)] if len(older) in (4, 5) else []
@@ -144,9 +162,9 @@ def _ring(capacity: int, numbers: list[int], is_latent: bool) -> _Layer:
     has_turned = end > capacity
     if not (0 <= keep < size < 2**31 and (keep <= turn <= capacity if has_turned else 0 <= turn == end)):
         raise InputError(f"{numbers} are not the length, kept tokens, size and index of a ring of {capacity} slots")
-    slots = np.r_[0:keep, turn:capacity, keep:turn] if has_turned else np.arange(end)
+    runs = [range(keep), range(turn, capacity), range(keep, turn)] if has_turned else [range(end)]
     # One that keeps its first tokens is a bound on memory, and not the model's own window.
-    return _Layer(slots, capacity, end, None if keep else size, is_latent or (keep > 0 and end > size))
+    return _Layer(runs, capacity, end, None if keep else size, is_latent or (keep > 0 and end > size))
 
 
 class MlxFile(DumpFile):
@@ -165,15 +183,17 @@ class MlxFile(DumpFile):
         for index, layer in enumerate(layers):
             for place, role in enumerate(RAW_NAMES if layer.is_raw else ROLES):
                 name, entry = f"layers.{index}.{role}", header.entries[f"{index}.{place}"]
-                self.tensors[name] = Described(_DTYPES[entry.dtype], (entry.shape[1], len(layer.slots), entry.shape[3]))
+                self.tensors[name] = Described(_DTYPES[entry.dtype], (entry.shape[1], layer.tokens, entry.shape[3]))
                 self.orders[name], self._names[name] = Order(layer.slots, None), f"{index}.{place}"
 
         self.notes = {name: text for name, text in header.users_notes.items() if not name.startswith(NOTE_PREFIX)}
         windows = {index: LayerMetadata(window=layer.window) for index, layer in enumerate(layers)}
         self.metadata = Metadata(VERSION, end=layers[0].end, lossy=bool(self.notes.pop(_LOSSY, "")), layers=windows)
-        self._ids = _listed_ids(self.notes.pop(TOKEN_IDS, ""))
-        if len(self._ids) == layers[0].end:  # or else the cache has grown since they were listed
+        self._ids = _listed_ids(self.notes)
+        if self._ids and len(self._ids) == layers[0].end:  # or else the cache has grown since they were listed
             self.tensors[TOKEN_IDS] = Described("int64", (len(self._ids),))
+        if self._ids:
+            del self.notes[TOKEN_IDS]
         self.notes |= note_of(self.format, _Form(zstandard.compress(header.text), numbers))
         if _unused_bytes(header, layers) > _MOST_UNUSED_BYTES:
             log.warning("%s has over 1 GB of slots that no token uses, and goes back without them.", Path(path).name)
@@ -197,7 +217,10 @@ class MlxFile(DumpFile):
 
         from kvcompress.core.tensors import bytes_of
 
-        header, numbers, unused = _as_it_came(cache.layout, target) or _anew(cache, target)
+        model = target.model() if target.model else None
+        if model:
+            model.require_heads(cache.layout)
+        header, numbers, unused = _as_it_came(cache, target) or _anew(cache, target, model)
         layers = header.layers(numbers)
         file.write(len(header.text).to_bytes(8, "little") + header.text)
         for name, entry in header.entries.items():
@@ -210,15 +233,16 @@ class MlxFile(DumpFile):
             whole[:, layers[index].slots] = values
             if unused and (size := whole[:, spare].nbytes):
                 stale = torch.frombuffer(bytearray(unused[:size]), dtype=whole.dtype)
-                whole[:, spare], unused = stale.view(len(whole), len(spare), -1), unused[size:]
+                whole[:, spare], unused = stale.view_as(whole[:, spare]), unused[size:]
             file.write(bytes_of(whole))
 
 
 _Plan = tuple[_Header, dict[str, int], memoryview | None]
 
 
-def _as_it_came(layout: Layout, target: Target) -> _Plan | None:
+def _as_it_came(cache: KVCache, target: Target) -> _Plan | None:
     """None if the cache no longer fits that file's header."""
+    layout = cache.layout
     if (form := form_in(layout, MlxFile.format, _Form)) is None:
         return None
     header = _Header(_unpacked(form.header, _LONGEST_HEADER))
@@ -226,7 +250,7 @@ def _as_it_came(layout: Layout, target: Target) -> _Plan | None:
         raise FormatError("the cache's note on its mlx file is damaged")
     layers = header.layers(form.numbers)
     wanted = [
-        (_DTYPES[entry.dtype], entry.shape[1], len(layer.slots), entry.shape[3])
+        (_DTYPES[entry.dtype], entry.shape[1], layer.tokens, entry.shape[3])
         for index, layer in enumerate(layers)
         for entry in (header.entries[f"{index}.0"], header.entries[f"{index}.1"])
     ]
@@ -234,7 +258,9 @@ def _as_it_came(layout: Layout, target: Target) -> _Plan | None:
     spare = _unused_bytes(header, layers)
     if found != wanted or layout.end != layers[0].end or spare > _MOST_UNUSED_BYTES:
         return None
-    header = header.with_users_notes(_changed_notes(layout, target))
+    header, listed = header.with_users_notes(_changed_notes(layout, target)), _listed_ids(header.users_notes)
+    if cache.token_ids is not None and len(listed) == cache.tokens and listed != cache.token_ids.tolist():
+        header = header.with_users_notes(_ids_note(cache))
     if UNUSED_NOTE not in layout.notes:
         return header, form.numbers, None
     try:
@@ -246,7 +272,7 @@ def _as_it_came(layout: Layout, target: Target) -> _Plan | None:
     return header, form.numbers, memoryview(unused)
 
 
-def _anew(cache: KVCache, target: Target) -> _Plan:
+def _anew(cache: KVCache, target: Target, model: ModelShape | None) -> _Plan:
     layout = cache.layout
     require_arranged(layout)
     notes = {"2.0": ""}
@@ -259,7 +285,7 @@ def _anew(cache: KVCache, target: Target) -> _Plan:
 
     # Layers that share another's cache come last, and mlx-lm has none for them.
     for index in range(max((i + 1 for i, layer in layout.layers.items() if layer.parts), default=1)):
-        layer = _writable_layer(layout, index)
+        layer = _writable_layer(layout, index, has_rings=not model or model.model_type not in _WITHOUT_RINGS)
         notes[f"1.{index}"] = _RING if layer.window else _FULL[0]
         for place, tensor in enumerate(layer.tensors):
             dtype = FLOAT_TYPES[tensor.dtype].safetensors_name
@@ -269,15 +295,15 @@ def _anew(cache: KVCache, target: Target) -> _Plan:
             add(name := f"{index}.{place}", "I32", (), 4)
             numbers[name] = number
             notes |= {f"2.{len(numbers)}.0": name, f"2.{len(numbers)}.1": "scalar"}
-    return (
-        _Header.of(notes, entries).with_users_notes(_new_notes(cache) | _changed_notes(layout, target)),
-        numbers,
-        None,
-    )
+    users = _new_notes(cache) | _changed_notes(layout, target)
+    if "model" not in users:
+        log.warning("The cache names no model, so `mlx_lm.generate` will not take its file; give --model.")
+    return _Header.of(notes, entries).with_users_notes(users), numbers, None
 
 
-def _writable_layer(layout: Layout, index: int) -> LayerLayout:
+def _writable_layer(layout: Layout, index: int, has_rings: bool) -> LayerLayout:
     layer = layout.layers.get(index, LayerLayout())
+    layer = layer if has_rings else replace(layer, window=None)
     if layer.states or tuple(tensor.name for tensor in layer.tensors) != ROLES:
         raise UnsupportedError(f"layer {index} holds {layer.describe()}, not keys and values")
     key, value = layer.tensors
@@ -286,7 +312,10 @@ def _writable_layer(layout: Layout, index: int) -> LayerLayout:
     if not {key.dtype, value.dtype} <= {*_DTYPES.values()}:
         raise UsageError(f"mlx-lm cannot use {key.dtype}; give --cache-dtype")
     if layer.tokens < (needed := min(layer.window or layout.end, layout.end) or 1):
-        raise InputError(f"mlx-lm needs the last {needed} tokens of layer {index}, but the cache holds {layer.tokens}")
+        raise InputError(
+            f"mlx-lm needs the last {needed} tokens of layer {index}, but the cache holds {layer.tokens}"
+            + "; `extract` keeps enough" * bool(layer.window)
+        )
     return layer
 
 
@@ -296,20 +325,23 @@ def _new_notes(cache: KVCache) -> dict[str, str]:
     notes = {"tokenizer_config": "{}"} | ({"model": layout.model.name} if layout.model else {})
     if engine_of(layout) == MlxFile.format:
         notes |= {name: text for name, text in layout.notes.items() if not name.startswith(NOTE_PREFIX)}
-    if cache.token_ids is not None:
-        notes[TOKEN_IDS] = msgspec.json.encode(cache.token_ids.tolist()).decode()
-    return notes
+    return notes | _ids_note(cache)
 
 
 def _changed_notes(layout: Layout, target: Target) -> dict[str, str]:
     return ({"model": target.model_name} if target.model_name else {}) | ({_LOSSY: "true"} if layout.lossy else {})
 
 
-def _listed_ids(text: str) -> list[int]:
+def _listed_ids(notes: Mapping[str, str]) -> list[int]:
+    """Empty if that note is something else of the user's."""
     try:
-        return msgspec.json.decode(text or "[]", type=list[int])
+        return msgspec.json.decode(notes.get(TOKEN_IDS, "[]"), type=list[Annotated[int, Meta(ge=0, lt=2**32)]])
     except msgspec.DecodeError:
-        raise InputError(f"the {TOKEN_IDS} in its metadata are not a JSON list of integers") from None
+        return []
+
+
+def _ids_note(cache: KVCache) -> dict[str, str]:
+    return {} if cache.token_ids is None else {TOKEN_IDS: msgspec.json.encode(cache.token_ids.tolist()).decode()}
 
 
 def _pairs(header: _Header, layers: list[_Layer]) -> Iterator[tuple[str, _Entry, _Layer]]:
@@ -321,7 +353,7 @@ def _pairs(header: _Header, layers: list[_Layer]) -> Iterator[tuple[str, _Entry,
 
 def _unused_bytes(header: _Header, layers: list[_Layer]) -> int:
     return sum(
-        (layer.capacity - len(layer.slots)) * entry.shape[1] * entry.shape[3] * FLOAT_TYPES[_DTYPES[entry.dtype]].size
+        (layer.capacity - layer.tokens) * entry.shape[1] * entry.shape[3] * FLOAT_TYPES[_DTYPES[entry.dtype]].size
         for _, entry, layer in _pairs(header, layers)
     )
 
@@ -331,7 +363,6 @@ def _unused_note(header: _Header, layers: list[_Layer], held: Mapping[str, NDArr
     parts = [
         held[name].reshape(entry.shape[1], layer.capacity, -1)[:, layer.unused].tobytes()
         for name, entry, layer in _pairs(header, layers)
-        if held[name].size
     ]
     unused = b"".join(parts)
     return {UNUSED_NOTE: msgspec.to_builtins(zstandard.compress(unused))} if unused.strip(b"\0") else {}

@@ -19,7 +19,7 @@ from kvcompress.core.layout import LayerLayout, Layout
 from kvcompress.dumps.archives import open_archive, require_plausible_size, verify_archive
 from kvcompress.dumps.files import Described, DumpFile
 from kvcompress.dumps.forms import NOTE_PREFIX
-from kvcompress.dumps.hints import Target
+from kvcompress.dumps.hints import DumpHints, Target
 from kvcompress.dumps.names import ROLES
 from kvcompress.dumps.programs.cache_objects import HELD, READ, Record, contents_of, stand_in
 
@@ -38,8 +38,8 @@ class TorchFile(DumpFile):
 
     format = "pt"
 
-    def __init__(self, path: PathLike) -> None:
-        self._path, self.notes, self._verified = path, {}, False
+    def __init__(self, path: PathLike, hints: DumpHints) -> None:
+        self._path, self.notes, self._verified, self._hints = path, {}, False, hints
         self._values: dict[str, torch.Tensor] = {}
         with open_archive(path) as archive:
             members = archive.infolist()
@@ -78,7 +78,7 @@ class TorchFile(DumpFile):
         if self.metadata:
             raise InputError(f"{self._path} holds several cache objects; save each in a file of its own")
         with prefixed(f"{self._path}: ", UnsupportedError):
-            tensors, self.metadata = contents_of(cache)
+            tensors, self.metadata = contents_of(cache, self._hints)
             if len(batches := {len(tensor) if tensor.ndim > 1 else 0 for tensor in tensors.values()}) > 1:
                 raise InputError(f"its tensors differ in the size of their batch: {sorted(batches)}")
         self.batch = batches.pop()

@@ -25,7 +25,7 @@ _SAMPLED_TOKENS = 1024
 
 
 def is_layer_file(path: Path) -> bool:
-    return bool(_LAYER_FILE.fullmatch(path.name))
+    return bool(_LAYER_FILE.fullmatch(path.name)) and list(SafetensorsFile(path).tensors) == [_TENSOR]
 
 
 def is_prompt_folder(path: Path) -> bool:
@@ -74,15 +74,21 @@ class VllmExampleFolder(DumpFile):
 
     def _check_backend(self) -> None:
         tokens = self._shape[1]
-        if self._block_size and (self._is_stacked or tokens % self._block_size):
+        if self._block_size and (self._is_stacked or self._block_size < 0 or tokens % self._block_size):
             raise InputError(f"its {tokens} tokens are not the CPU backend's blocks of {self._block_size}")
         if self._is_stacked:
             return
         contrasts = _contrasts([file.get(_TENSOR)[:_SAMPLED_TOKENS] for file in self._files], tokens)
         found = max(contrasts, key=contrasts.__getitem__)
-        if found == self._block_size or contrasts[found] < _CLEAR_CONTRAST:
+        if contrasts[found] < _CLEAR_CONTRAST:
+            if self._block_size is None:
+                raise InputError(
+                    "its values do not show which backend wrote it; give --block-size 0 for a GPU's, or the CPU's size"
+                )
             return
-        if found is None:
+        if found == (self._block_size or 0):
+            return
+        if not found:
             raise InputError("a GPU wrote it, and --block-size is only for vLLM's CPU backend")
         raise InputError(
             f"vLLM's CPU backend wrote it, in blocks of {found} tokens. If that did not use AMX or NEON, whose order "
@@ -106,8 +112,8 @@ def _shape_of(given: tuple[int, ...], is_stacked: bool, model: ModelShape | None
     return shape
 
 
-def _contrasts(layers: list[torch.Tensor], tokens: int) -> dict[int | None, float]:
-    """How much keys and values would differ in size: as halves of a row, and as halves of a block of each size.
+def _contrasts(layers: list[torch.Tensor], tokens: int) -> dict[int, float]:
+    """How much keys and values would differ in size: as halves of a row (0), and as halves of a block of each size.
 
     A GPU's layers are the first and a CPU's the second, and their shapes are the same.
     """
@@ -115,7 +121,7 @@ def _contrasts(layers: list[torch.Tensor], tokens: int) -> dict[int | None, floa
 
     squares = torch.cat([layer.float().unflatten(2, (2, -1)).square().mean(3) for layer in layers], 1)
     sizes = squares.clamp_min(1e-12).log()  # [tokens, heads, 2]
-    contrasts: dict[int | None, float] = {None: float(sizes.mean(0).diff().abs().mean())}
+    contrasts = {0: float(sizes.mean(0).diff().abs().mean())}
     for block in range(16, len(sizes) + 1, 16):
         if not tokens % block:
             halves = sizes[: len(sizes) // block * block].reshape(-1, 2, block // 2, *sizes.shape[1:]).mean((0, 2, 4))
