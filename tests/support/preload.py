@@ -25,7 +25,7 @@ for name in MODULES + (IN_VLLM if find_spec("vllm") else []):
         import_module(name)
 
 # A process that starts others asks this same server.
-forkserver._forkserver.ensure_running = lambda: None
+forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
 
 gc.freeze()
 gc.enable()

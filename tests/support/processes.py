@@ -3,6 +3,7 @@
 They skip `atexit` and share a hash seed. A test of imports, of hashing or of exiting needs `subprocess`.
 """
 
+import gc
 import multiprocessing.context
 import os
 import runpy
@@ -49,6 +50,7 @@ class Process(multiprocessing.context.ForkServerProcess):
         np.random.seed()
         if "vllm" in sys.modules:
             fork_instead_of_spawning()
+            gc.collect = lambda *_: 0  # vLLM's would take most of this short life
         super().run()
 
 
