@@ -3,6 +3,8 @@ import os
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
+import gc
+import shutil
 from urllib.parse import quote
 
 import hypothesis
@@ -18,12 +20,32 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-# Started last, one of these would run alone for minutes.
-_SLOWEST = ("tests/connectors/test_real_model.py", "tests/connectors/test_parallel.py")
+# Started last, one of these would keep one worker busy long after the other.
+_SLOWEST = (
+    "tests/connectors/test_real_model.py",
+    "tests/connectors/test_parallel.py",
+    "tests/storage/test_faults.py",
+    "tests/test_manual.py",
+)
+
+
+def pytest_collection():
+    gc.disable()
 
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.nodeid.startswith(_SLOWEST))
+
+
+def pytest_collection_finish():
+    """Each full collection would walk all that has been imported, for half a second."""
+    gc.collect()
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or nanobind reports Triton's types as leaked
 
 
 def pytest_runtest_setup(item):
@@ -93,12 +115,12 @@ def smol():
     return models.load(models.SMOL), AutoTokenizer.from_pretrained(models.SMOL)
 
 
-def _server_fixture(name, make, require=servers.require_redis):
+def _server_fixture(name, make):
     """One server for the session, emptied for each test."""
 
     @pytest.fixture(scope="session", name=f"{name}_for_session")
     def started(tmp_path_factory):
-        require()
+        servers.require_redis()
         server = make(tmp_path_factory.mktemp("r"))
         yield server
         server.stop()
@@ -117,7 +139,29 @@ _started_tls, _emptied_tls = _server_fixture(
     "tls_server", lambda path: servers.Server(path, tls=True, password=servers.PASSWORD)
 )
 _started_cluster, _emptied_cluster = _server_fixture("cluster", servers.Cluster)
-_started_bucket, _emptied_bucket = _server_fixture("bucket", seaweed.Seaweed, seaweed.require_seaweed)
+
+
+@pytest.fixture(scope="session")
+def starting_bucket(tmp_path_factory):
+    server = seaweed.Seaweed(tmp_path_factory.mktemp("r"), wait=False)
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bucket_starts_early(request):
+    """SeaweedFS idles for its first 15 seconds, in which other tests can run."""
+    if shutil.which("weed") and any("bucket" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("starting_bucket")
+
+
+@pytest.fixture
+def bucket(request):
+    seaweed.require_seaweed()
+    server = request.getfixturevalue("starting_bucket")
+    server.wait()
+    server.wipe()
+    return server
 
 
 @pytest.fixture

@@ -88,7 +88,8 @@ def test_several_inputs_go_to_a_folder_and_keep_their_stems():
     assert "would both be written" in fail("compress", "b.safetensors", "back/b.safetensors", "-o", "x", status=2)
 
 
-def test_eval_writes_the_fixed_fields_and_calibrates_if_it_must(tiny_folder):
+def test_eval_writes_the_fixed_fields_and_calibrates_if_it_must(tiny_folder, monkeypatch):
+    models.shorten_calibration(monkeypatch)
     codecs = ("--codec", "lossless", "--codec", "transform")
     result = run("eval", "--model", tiny_folder, "--data", "squad.json", *codecs, "--limit", 2, "-o", "out")
     assert result.status == 0 and "being calibrated now" in result.err and "transform" in result.out

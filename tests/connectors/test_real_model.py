@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.models import SMOL, TokenCounter, divergence_on
+from support.models import SMOL, TokenCounter, divergence_on, shorten_calibration
 
 import kvcompress as kvc
-from kvcompress.connectors.transformers.calibration import run
 from kvcompress.connectors.transformers.loading import choose_dtypes
 from kvcompress.connectors.transformers.options import ModelOptions
 from kvcompress.connectors.transformers.rope_probe import probe_ropes
@@ -41,8 +40,8 @@ def test_the_probe_finds_the_configured_rope(smol):
 
 def test_even_a_rough_transform_beats_rounding_in_both_size_and_quality(smol, cache, home, monkeypatch):
     model, tokenizer = smol
-    monkeypatch.setattr(run, "_FULL", run._FULL._replace(held_back=2))  # the curve reads each of them many times
-    kvc.calibrate(model, tokenizer, samples=8, sample_tokens=128, group_layers=2)
+    shorten_calibration(monkeypatch)
+    kvc.calibrate(model, tokenizer, samples=4, sample_tokens=128, group_layers=2)
     data = kvc.compress(cache, "transform")
     divergence = divergence_on(model, cache, tokenizer("\n\n" + SAMPLE.context[400:900]).input_ids)
     assert cache.nbytes / len(data) > 4

@@ -79,3 +79,10 @@ def divergence_on(model, cache, ids):
 
     held = hold_back(model, cache, {"all": [Probe(list(ids), [True] * len(ids))]})
     return lambda restored: float(held.divergences(restored)["all"].mean())
+
+
+def shorten_calibration(monkeypatch):
+    """Its samples are short, and it holds back few, since it reads those again for every point of its curve."""
+    from kvcompress.connectors.transformers.calibration import run
+
+    monkeypatch.setattr(run, "_FULL", run._FULL._replace(sample_tokens=96, held_back=2))

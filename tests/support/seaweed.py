@@ -51,7 +51,7 @@ def url_at(port, prefix, **options):
 class Seaweed:
     """One bucket. `prefix` is where `url` points, and `wipe` moves on to an empty one."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, wait=True):
         folder.mkdir(parents=True, exist_ok=True)
         identities = [
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
@@ -70,12 +70,20 @@ class Seaweed:
         with (folder / "log").open("wb") as log:
             self.process = subprocess.Popen(command, cwd=folder, env=_without_aws(), stdout=log, stderr=log)
         self.wipe()
+        self._is_ready = False
+        if wait:
+            self.wait()
+
+    def wait(self):
+        if self._is_ready:
+            return
         try:
             wait_until(self._takes_writes, 90)
             wait_until(self._has_warmed_up, 90)
         except BaseException:
             self.stop()
             raise
+        self._is_ready = True
 
     def _takes_writes(self):
         assert self.process.poll() is None, "weed did not start"
