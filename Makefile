@@ -17,20 +17,23 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 # Or every process would compile again our sources, and all that was installed with --no-compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint test-oldest test-vllm test-newest-vllm test-package test-release test-gpu sanitize benchmark
+.PHONY: setup demo test lint test-other-gpus test-oldest test-vllm test-newest-vllm test-package test-release test-gpu sanitize benchmark
 setup: .venv/installed
 
 demo: setup
 	$(BIN)/kvcompress demo
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m 'not other_gpus'
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-other-gpus: setup
+	$(BIN)/pytest tests/kernels -m other_gpus
 
 test-oldest: setup .venv/oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -c 'import transformers as t; assert "$(OLDEST)".endswith(t.__version__)'

@@ -13,10 +13,11 @@ import kvcompress.kernels.triton
 
 HERE = Path(__file__).parent
 SOURCE = "".join(path.read_text() for path in Path(kvcompress.kernels.triton.__file__).parent.glob("*.py"))
+OTHERS = ["sm_80", "gfx942"]
 ENTROPY_CODERS = {"_decode_stripes", "_encode_stripes", "_decode_channels", "_encode_channels"}
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", *(pytest.param(name, marks=pytest.mark.other_gpus) for name in OTHERS)])
 def test_every_kernel_compiles_once(target, tmp_path):
     search_path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path, "TRITON_CACHE_DIR": str(tmp_path)}
