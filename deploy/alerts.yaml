@@ -1,4 +1,4 @@
-# Prometheus rules for vLLM servers that run the connector. docs/deploying.md says what to do about each.
+# Prometheus rules for vLLM servers that run the connector. docs/guides/deployment.md says what to do about each.
 groups:
   - name: kvcompress
     rules:

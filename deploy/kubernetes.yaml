@@ -1,5 +1,5 @@
 # Two vLLM servers that share an encrypted Valkey, each with a tier in its own memory.
-# IMAGE is vLLM's, with `pip install '.[encryption]'` from a clone. docs/deploying.md makes the Secret.
+# IMAGE is vLLM's, with `pip install '.[encryption]'` from a clone. docs/guides/deployment.md makes the Secret.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: vllm}

@@ -25,5 +25,5 @@ def test_the_examples_settings_are_sound_and_name_its_own_secrets_and_service(tm
 
 def test_the_manual_says_what_to_do_about_each_alert():
     (group,) = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"]
-    page = (ROOT / "docs/deploying.md").read_text().partition("## Alerts")[2].partition("##")[0]
+    page = (ROOT / "docs/guides/deployment.md").read_text().partition("## Alerts")[2].partition("##")[0]
     assert {rule["alert"] for rule in group["rules"]} == {f"KVCompress{n}" for n in re.findall(r"`([A-Z]\w+)`", page)}

@@ -4,28 +4,20 @@
 arguments at its end.
 """
 
-import dataclasses
 import inspect
-import re
-from importlib import import_module
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import typer
 
 from kvcompress import Profile
 from kvcompress.cli import app
 from kvcompress.codecs.registry import _CODECS
-from kvcompress.connectors.vllm import transfer_config
 from kvcompress.connectors.vllm.settings import Settings
-from kvcompress.core.layout import LayerLayout, Layout
-from kvcompress.storage.stats import StoreStats, TierStats
-from kvcompress.storage.tier import Tier
 
 ROOT = Path(__file__).parents[1]
-MANUAL = "".join((ROOT / "docs" / name).read_text() for name in ("api.md", "contributing.md"))
-DOCUMENTED = set(re.findall(r"`(\w+)`", MANUAL))
-MODULES = ["kvcompress", "kvcompress.research", "kvcompress.connectors.paged", "kvcompress.eval.tasks"]
-ELSEWHERE = [Tier, Layout, LayerLayout, StoreStats, TierStats, transfer_config]
+API = SimpleNamespace(**runpy.run_path(ROOT / "docs" / "make_api.py"))
 
 
 def arguments(function):
@@ -43,11 +35,10 @@ def lines_of(name, thing):
         yield f"{name}: {', '.join(base.__name__ for base in thing.__bases__)}"
     elif inspect.isclass(thing):
         yield name + ("" if thing is Profile else arguments(thing))  # it is only ever loaded or calibrated
-        fields = {field.name for field in dataclasses.fields(thing)} if dataclasses.is_dataclass(thing) else set()
-        for member, value in vars(thing).items():
-            if member in DOCUMENTED and member not in fields:
-                is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
-                yield f"{name}.{member}{arguments(getattr(thing, member)) if is_method else ''}"
+        for member in API.MEMBERS.get(thing.__name__, "").split():
+            value = vars(thing)[member]
+            is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
+            yield f"{name}.{member}{arguments(getattr(thing, member)) if is_method else ''}"
     else:
         yield name + (arguments(thing) if callable(thing) else "")
 
@@ -62,11 +53,8 @@ def command_lines(name, command):
 
 
 def interface():
-    for module in map(import_module, MODULES):
-        for name in module.__all__:
-            yield from lines_of(f"{module.__name__}.{name}", getattr(module, name))
-    for thing in ELSEWHERE:
-        yield from lines_of(f"{thing.__module__}.{thing.__name__}", thing)
+    for module, name, thing in API.public_names():
+        yield from lines_of(f"{module}.{name}", thing)
     yield from command_lines("$ kvcompress", typer.main.get_command(app))
     yield from (f"vLLM's extra config: {field}" for field in Settings.__struct_fields__)
     for name in _CODECS.names():
@@ -77,8 +65,8 @@ def test_the_interface_is_the_recorded_one():
     assert sorted(interface()) == (ROOT / "tests" / "golden" / "interface.txt").read_text().splitlines()
 
 
-def test_every_public_name_is_in_the_manual():
-    assert {name for module in MODULES for name in import_module(module).__all__} <= DOCUMENTED
+def test_the_api_page_is_the_codes():
+    assert API.PAGE.read_text() == API.page(), "run docs/make_api.py"
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ import pytest
 import torch
 import typer
 from support.command import succeed
-from support.models import byte_tokenizer, load, save_tiny_llama
+from support.models import SMOL, byte_tokenizer, load, save_tiny_llama
+from support.processes import python
 from support.ranks import torchrun
 
 import kvcompress as kvc
@@ -21,7 +22,7 @@ from kvcompress.cli import app
 from kvcompress.codecs.transform.profile_home import keep_profile
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TEXT = "The lighthouse was built in 1859 on a granite reef. " * 3
 BRIEFLY = ["--samples", 4, "--sample-tokens", 96]
 
@@ -30,8 +31,13 @@ def blocks_in(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text().replace("\\\n", ""), re.DOTALL | re.MULTILINE)
 
 
+def typed(language, text):
+    """A console's output is not typed."""
+    return "\n".join(re.findall(r"^\$ (.*)", text, re.MULTILINE)) if language == "console" else text
+
+
 def commands_in(page):
-    blocks = "\n".join(text for _, text in blocks_in(page))
+    blocks = "\n".join(typed(*block) for block in blocks_in(page) if block[0] != "py")
     return [shlex.split(line, comments=True) for line in re.findall(r"(?:^|-m )kvcompress (.*)", blocks, re.MULTILINE)]
 
 
@@ -52,6 +58,8 @@ def given(tmp_path_factory, tokenizer):
     for name, part in [("past.pt", cache), *((f"ranks/{rank}.pt", kvc.shard(cache, rank, 3)) for rank in range(3))]:
         torch.save([[t[None].clone() for t in layer.tensors.values()] for layer in part.layers.values()], folder / name)
     shutil.copytree(ROOT / "examples", folder / "examples")
+    (folder / "examples/data/prompt.txt").write_text(TEXT)
+    (folder / "examples/data/questions.json").write_text(questions)
     profile = kvc.calibrate(model, tokenizer, samples=4, sample_tokens=96)
     return folder, profile, {"kvc": kvc, "model": model, "tokenizer": tokenizer, "ids": ids, "cache": cache}
 
@@ -67,10 +75,15 @@ def follow(given, tmp_path, monkeypatch, home):
         printed, variables = [], names | {"prometheus_client": prometheus_client}
         calibrates or keep_profile(profile)
         for language, text in blocks_in(ROOT / page):
-            for theirs, ours in places:
+            text = typed(language, text)
+            for theirs, ours in (("$M", "M"), (SMOL, "M"), *places):
                 text = text.replace(theirs, ours)
-            if language == "python" and page != "README.md":  # which has examples/quickstart.py, for a real model
+            if named := re.match(r"# (\w+\.py)\n", text):
+                Path(named[1]).write_text(text)
+            elif language == "python" and "sys.argv" not in text and page != "README.md":  # those are examples/
                 exec(text, variables)
+            for name, value in re.findall(r"^export (\w+)=(.*)", text, re.MULTILINE):
+                monkeypatch.setenv(name, value)
             for program, *words in map(shlex.split, re.findall(r"^(?:kvcompress|torchrun) .*", text, re.MULTILINE)):
                 if program == "torchrun":
                     printed.append(torchrun(*words[1:]).stdout)
@@ -81,17 +94,29 @@ def follow(given, tmp_path, monkeypatch, home):
     return run
 
 
-def test_the_readme(follow):
-    follow("README.md", calibrates=True)
-    assert kvc.load("cache.kvc").layout.lossy and Path("out/report.html").exists()
+def test_getting_started_and_the_pages_that_go_on_from_it(follow, monkeypatch):
+    printed, _ = follow("docs/getting-started.md", [("--store kv", "--store kv --json")], calibrates=True)
+    assert kvc.load("small.kvc").layout.lossy and Path("report/report.html").exists()
+    miss, hit = map(json.loads, printed[-3:-1])
+    assert (miss["restored_tokens"], hit["restored_tokens"]) == (0, hit["prompt_tokens"] - 1)
+
+    Path("small.kvc").unlink()
+    assert "with transform" in follow("README.md", calibrates=True)[0][0]
+
+    assert "2.00 times" in follow("docs/guides/codec.md", calibrates=True)[0][1]
+    assert "12 passed" in python("-m", "pytest", "-q", "test_byte_codec.py").stdout
 
 
-def test_getting_started(follow):
-    shutil.rmtree("ranks")
-    printed, _ = follow("docs/getting-started.md", calibrates=True)
-    (second_run,) = (json.loads(text) for text in printed if text.startswith("{"))
-    assert second_run["restored_tokens"] == second_run["prompt_tokens"] - 1
-    assert Path("report/report.html").exists() and len(list(Path("ranks").iterdir())) == 3 and Path("tuple.pt").exists()
+def test_a_benchmark(follow):
+    printed, _ = follow("docs/guides/benchmark.md", [("xquad.en.json", "squad.json")])
+    assert "int8" not in printed[0] and "int8" in printed[1] and "KL of 0.01" in printed[2]
+
+
+def test_a_deployment(follow, server):
+    page = Path("page.md").absolute()
+    page.write_text((ROOT / "docs/guides/deployment.md").read_text().partition("## A cluster")[0])
+    printed, _ = follow(page, [("redis://localhost:6379/0", server.url)])
+    assert "failed" not in printed[0] and server.stored_bytes()
 
 
 def test_codecs(follow):
@@ -128,25 +153,36 @@ def test_transformers(follow):
     assert [len(list(Path(folder).iterdir())) for folder in ("shards", "other-shards")] == [3, 12]
 
 
-def test_prompts(follow, given, monkeypatch, capsys):
-    chatty = byte_tokenizer(chat_template="{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}")
-    chatty.save_pretrained("M")
-    monkeypatch.setitem(given[2], "tokenizer", chatty)
-    Path("chat.json").write_text(json.dumps([{"role": "user", "content": "When?"}]))
-    Path("passages.json").write_text(json.dumps([{"ctxs": [TEXT, TEXT], "question": "When?", "answers": ["1859"]}]))
-    printed, variables = follow("docs/prompts.md", [("/var/kv", "kv")])
-    assert json.loads(printed[0])["miss"]["reason"] == "new" and "documents+int8" in printed[1]
-    assert variables["answer"].shape[1] > sum(map(len, variables["texts"]))
+@pytest.fixture
+def example(follow, monkeypatch, capsys):
+    """Runs one on a model with a chat template. Returns the tokens that it says were restored."""
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+    byte_tokenizer(chat_template=template).save_pretrained("M")
 
-    def example(name, *arguments):
+    def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         assert len((ROOT / "examples" / name).read_text().splitlines()) < 40
         capsys.readouterr()
         runpy.run_path(ROOT / "examples" / name)
         return [int(count) for count in re.findall(r"[Rr]estored (\d+)", capsys.readouterr().out)]
 
+    return run
+
+
+def test_a_chat(follow, example):
+    page = ROOT / "docs/guides/chat.md"
+    assert (ROOT / "examples/chat.py").read_text().partition('"""\n\n')[2] in page.read_text()
+    printed, _ = follow(page, [("--store chats", "--store chats --json")])
+    miss, hit = map(json.loads, printed)
+    assert miss["miss"]["reason"] == "new" and hit["restored_tokens"] == hit["prompt_tokens"] - 1
     first, second, third = example("chat.py", "M")
     assert 0 == first < 64 <= second < third
+
+
+def test_documents(follow, example):
+    Path("passages.json").write_text(json.dumps([{"ctxs": [TEXT, TEXT], "question": "When?", "answers": ["1859"]}]))
+    printed, variables = follow("docs/guides/documents.md", [("examples/data/questions.json", "passages.json")])
+    assert "documents:recompute=0.2" in printed[0] and variables["output"].shape[1] > sum(map(len, variables["texts"]))
     assert example("documents.py", ".", "When?", "M")[0] > 2 * len(TEXT)
 
 

@@ -57,6 +57,7 @@ def compress(
 
 
 def decompress(data: Buffer, *, profile: ProfileLike | None = None, device: torch.device | str = "cpu") -> KVCache:
+    """The cache in the bytes from `compress`. A lossy one's profile is found in the data folder, unless it is given."""
     if isinstance(data, str | os.PathLike):
         raise UsageError("decompress takes the bytes from compress; load takes a file's name")
     return assemble(Container.of_bytes(data, "the data"), FrameDecoder(profile), device)

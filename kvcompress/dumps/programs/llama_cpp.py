@@ -1,4 +1,4 @@
-"""llama.cpp's slot and session files. docs/local-engines.md describes them."""
+"""llama.cpp's slot and session files. docs/guides/local-engines.md describes them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""mlx-lm's prompt caches, which are safetensors. docs/local-engines.md describes them."""
+"""mlx-lm's prompt caches, which are safetensors. docs/guides/local-engines.md describes them."""
 
 from __future__ import annotations
 
