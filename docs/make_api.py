@@ -36,7 +36,7 @@ MEMBERS = {
     "KVCache": "tokens nbytes device parts select copy to_dtype to_device empty of read write",
     "Layer": "layout",
     "LayerLayout": "tokens first_head heads total_heads tensors states window parts nbytes",
-    "Layout": "start end num_layers layers model lossy notes tokens nbytes positions select",
+    "Layout": "start end num_layers layers model lossy notes tokens values nbytes positions select",
     "Loaded": "end lossy",
     "LoadPlan": "tokens end",
     "ModelId": "name digest",

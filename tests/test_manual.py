@@ -103,7 +103,7 @@ def test_getting_started_and_the_pages_that_go_on_from_it(follow, monkeypatch):
     Path("small.kvc").unlink()
     assert "with transform" in follow("README.md", calibrates=True)[0][0]
 
-    assert "2.00 times" in follow("docs/guides/codec.md", calibrates=True)[0][1]
+    assert "1.99 times, with one-byte" in follow("docs/guides/codec.md", calibrates=True)[0][1]
     assert "12 passed" in python("-m", "pytest", "-q", "test_byte_codec.py").stdout
 
 

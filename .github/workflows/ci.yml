@@ -31,6 +31,10 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      - name: Require TORCH_CPU_INDEX, since two environments with CUDA would fill the disk
+        run: test -n "$PIP_EXTRA_INDEX_URL"
+      - name: Let a test of vLLM make a network namespace
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: sudo apt-get update && sudo apt-get install --yes redis-server
       - run: .ci/run
 

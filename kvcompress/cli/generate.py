@@ -43,6 +43,8 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue a prompt, computing only what the cache or the store does not hold."""
+    import torch
+
     from kvcompress.cli.caches import cache_loader
     from kvcompress.connectors.transformers.generation import FirstTokenClock, generate_counting
     from kvcompress.connectors.transformers.loading import load_model
@@ -64,7 +66,8 @@ def generate(
         load_cache = open_cache(part, model.device) if open_cache else None
         clock = FirstTokenClock()
         settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1, "streamer": clock}
-        settings["attention_mask"] = [1] * len(ids)  # a start token may have the padding's id
+        # A start token may have the padding's id.
+        settings["attention_mask"] = torch.ones(1, len(ids), dtype=torch.int64, device=model.device)
         settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
 
         started = perf_counter()

@@ -28,6 +28,8 @@ _SHAPES = {
 
 
 class CodecConformance:
+    """Subclass it with `spec` and `tolerance`, and run pytest. Override `profile_for` if the codec needs a profile."""
+
     spec: ClassVar[str]
     # The most error that the codec may leave in noise, as a share of the values' root mean square. 0 is bit-exact.
     tolerance: ClassVar[float] = 0.0

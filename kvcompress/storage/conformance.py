@@ -28,6 +28,8 @@ def _held(tier: Tier) -> set[str]:
 
 
 class TierConformance:
+    """Subclass it with `open(size)`, which gives an empty tier of that bound, and run pytest."""
+
     def open(self, size: int) -> Tier:
         """An empty tier, bounded at `size` bytes. The subclass supplies this."""
         raise TypeError(f"{type(self).__name__} must define open")

@@ -14,6 +14,7 @@ LATENCY_BOUNDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 
 MISS_REASONS = {
     "new": "no stored prompt of this model, dtype and tenant begins as it does",
     "new_ending": "no stored prompt goes on as it does",
+    "new_window": "no saved window lies in it; where all layers have one, a shared beginning needs save_every",
     "no_window": "a stored prompt shares more, but its sliding windows were not saved there",
     "no_state": "a stored prompt shares more, but its recurrent state was not saved there",
     "lost": "entries were damaged, or were evicted after the lookup",
@@ -41,6 +42,8 @@ class Latency:
 
 @dataclass
 class TierStats:
+    """One tier's counters and gauges."""
+
     name: str
     available: bool = True
     hit_tokens: int = 0
@@ -60,6 +63,8 @@ class TierStats:
 
 @dataclass
 class StoreStats:
+    """A store's counters, with a `TierStats` for each tier."""
+
     requests: int = 0
     requested_tokens: int = 0
     hit_tokens: int = 0

@@ -19,7 +19,7 @@ from kvcompress.core.view import empty_view
 from kvcompress.runtime.device import snapshot
 from kvcompress.storage.catalogue import Catalogue
 from kvcompress.storage.defaults import QUEUE_SIZE, TIMEOUT
-from kvcompress.storage.formats import STATE, Formats
+from kvcompress.storage.formats import Formats
 from kvcompress.storage.guard import guard_all
 from kvcompress.storage.index.plan import LoadPlan, Wanted
 from kvcompress.storage.index.search import Search
@@ -331,9 +331,7 @@ class Store:
             return "no_profile"
         if loaded.tokens < planned.tokens:
             return "lost"
-        if loaded.stranded:
-            return "no_state" if STATE in formats.kinds else "no_window"
-        return "new_ending" if loaded.tokens else "new"
+        return loaded.why_short(formats.kinds)
 
     def _count(self, loaded: LoadPlan, start: int, end: int) -> None:
         with self._tally.lock:

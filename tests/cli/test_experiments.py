@@ -23,7 +23,6 @@ from kvcompress.eval.simulation import Machine, SimulatedTier, read_trace, repla
 from kvcompress.eval.tasks import QuestionAnswering
 
 ROOT = Path(__file__).parents[2]
-SHARED = ROOT.parent / "shared" / "data"
 HOSTILE = '=cmd|"/c calc"!A1 <script>alert(1)</script> [red]$x^$ \x1b[2J'
 # It counts its calls in a file, and stops for good at the fourth while another file exists.
 COUNTING = """
@@ -320,13 +319,3 @@ def test_a_trace_in_mooncakes_form_and_a_folder_with_only_a_config(tmp_path):
     (tmp_path / "model" / "config.json").write_text(json.dumps(config))
     found = json.loads(succeed("simulate", tmp_path / "trace.jsonl", "--model", tmp_path / "model", "--json"))
     assert (found["assumed"]["bytes_per_token"], found["unbounded"]["hit_blocks"]) == (128 * 1024, 4)
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/data")
-def test_a_real_trace_and_config():
-    trace = SHARED / "traces" / "synthetic_trace.jsonl"
-    found = json.loads(succeed("simulate", trace, "--model", SHARED / "configs" / "Llama-3.1-70B", "--json"))
-    assert (found["assumed"]["bytes_per_token"], found["unbounded"]["hit_blocks"]) == (
-        320 * 1024,
-        repeated_blocks(trace),
-    )

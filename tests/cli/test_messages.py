@@ -1,11 +1,13 @@
 """Chats on the command line."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from support import models
 from support.command import fail, succeed
+from transformers import GenerationConfig
 
 import kvcompress as kvc
 
@@ -48,6 +50,14 @@ def saved(chat, encoding="utf-8"):
 def test_a_chat_goes_through_the_models_template(chat, text, model, tokenizer):
     succeed("extract", *model, *saved(chat, "utf-8-sig"), "-o", "dump.safetensors")
     assert tokenizer.decode(kvc.load_dump("dump.safetensors").token_ids) == text
+
+
+def test_generate_says_when_the_models_own_settings_bypass_the_store(tiny_folder):
+    folder = shutil.copytree(tiny_folder, "assisted")
+    GenerationConfig(prompt_lookup_num_tokens=3).save_pretrained(folder)
+    Path("prompt.txt").write_text("Who came, and who came then?")
+    found = json.loads(succeed("generate", "--model", folder, "--prompt-file", "prompt.txt", "--store", "kv", "--json"))
+    assert (found["restored_tokens"], found["miss"]["reason"]) == (0, "bypassed")
 
 
 def test_generate_says_why_a_chat_missed(model):

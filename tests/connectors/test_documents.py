@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 from support import models
@@ -83,6 +84,21 @@ def test_each_document_is_computed_once_for_each_tenant_and_nothing_joined_is_st
             kvc.from_transformers(tiny, output[cache_argument(tiny)], output.sequences)
         whole = kvc.Documents(tiny, store, OPENING, salt="ours", recompute=1).generate(DOCUMENTS, QUESTION, **ONE)
     torch.testing.assert_close(whole.logits, tiny.generate(whole.sequences[:, :-1], **ONE).logits, atol=1e-3, rtol=0)
+
+
+def test_a_document_is_stored_for_the_adapter_that_computed_it():
+    lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    model, ids = peft.get_peft_model(models.build(), lora).eval(), torch.cat([OPENING, DOCUMENTS[0]])
+    with kvc.Store("memory://") as store:
+        library = kvc.Documents(model, store, OPENING)
+        with model.disable_adapter():
+            bare = library.add(DOCUMENTS[0])
+            store.flush()
+            assert store.lookup(kvc.namespace(model), ids) == len(ids)
+        assert store.lookup(kvc.namespace(model), ids) == 0
+        assert rms_error(library.add(DOCUMENTS[0]), kvc.extract(model, ids)) < 1e-4 * rms_error(
+            bare, kvc.extract(model, ids)
+        )
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,21 @@ def test_a_file_serves_its_own_image_and_no_other(kind):
         kvc.generate(model, inputs_for(kind, [2]), cache, **GREEDY)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_model_goes_on_from_the_cache_object_as_after_its_own_generate(kind):
+    model, inputs, logits = build(kind), inputs_for(kind, [1]), []
+    for first_turn in (
+        lambda: model.generate(**inputs, **WITH_LOGITS),
+        lambda: kvc.generate(model, inputs, **WITH_LOGITS),
+    ):
+        model.model.rope_deltas = None
+        output = first_turn()
+        ids = torch.cat([output.sequences, torch.tensor([[5, 6, 7]])], 1)
+        past = {cache_argument(model): output[cache_argument(model)]}
+        logits.append(model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **past, **WITH_LOGITS).logits)
+    torch.testing.assert_close(*logits, atol=2e-4, rtol=0)
+
+
 def test_a_cache_object_with_an_image_is_never_stored_under_its_placeholders():
     model, inputs = build("llava"), inputs_for("llava", [1])
     output = model.generate(**inputs, **WITH_LOGITS)

@@ -50,7 +50,7 @@ def test_the_commands_go_from_four_ranks_to_two_and_to_one():
     generate = ("generate", *prompt, "--max-new-tokens", 8, "--json")
     expected = json.loads(succeed(*generate))["text"]
     for output in (
-        torchrun(2, "-m", "kvcompress", *generate, "--cache", "two").stdout,
+        real_torchrun(2, "-m", "kvcompress", *generate, "--cache", "two").stdout,
         succeed(*generate, "--cache", "whole.kvc"),
     ):
         assert (json.loads(output)["text"], json.loads(output)["restored_tokens"]) == (expected, 4 * len(TEXT) - 1)
@@ -85,7 +85,7 @@ def test_calibrate_and_eval_on_two_ranks_agree_with_one():
 
 def test_the_tensor_parallel_example():
     kvc.calibrate(models.load("llama"), models.byte_tokenizer(), samples=2, sample_tokens=48)
-    output = real_torchrun(2, ROOT / "examples" / "tensor_parallel.py", "llama").stdout
+    output = torchrun(2, ROOT / "examples" / "tensor_parallel.py", "llama").stdout
     assert output.count("times smaller") == 1 and "transform: F1" in output
 
 

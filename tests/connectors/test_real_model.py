@@ -61,6 +61,7 @@ def test_the_readmes_example_runs(capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert printed.startswith(f"{len(made['data'])} bytes: The lighthouse") and "It was built in 1859" in printed
     assert computed.count(len(made["ids"])) == 1 and computed[-5:] == [1] * 5
+    assert len(made["ids"]) - 1 not in computed  # as a miss would
     assert len(made["data"]) < kvc.decompress(made["data"]).nbytes
 
 

@@ -64,6 +64,29 @@ def test_they_are_saved_after_a_system_message_and_at_an_interval(build, ends):
             assert not store.stats().failed_writes
 
 
+def test_a_start_token_with_the_ends_id_is_not_the_first_messages_end():
+    model, system = hybrid(), torch.cat([END, random_ids(100), END])
+    with kvc.Store("memory://") as store:
+        chats = (torch.cat([ids, END, random_ids(3)]) for ids in questions_behind(system))
+        assert [restored(model, ids, store=store) for ids in chats] == [0, 102, 102]
+
+
+def test_a_model_with_only_windows_is_told_of_the_interval():
+    model = models.build("mistral", sliding_window=128, num_hidden_layers=2)
+    first, second = (torch.cat([random_ids(300), random_ids(400, seed)]) for seed in (1, 2))
+    for save_every, tokens, misses in ((None, 0, {"new_window": 2}), (300, 300, {"new_window": 1, "new_ending": 1})):
+        with kvc.Store("memory://") as store:
+            assert [restored(model, ids, store=store, save_every=save_every) for ids in (first, second)] == [0, tokens]
+            assert store.stats().misses == misses
+
+
+@pytest.mark.parametrize("build", [windowed, hybrid])
+def test_a_cache_that_cannot_be_cut_back_to_where_the_prompt_diverges_is_left_out(build, caplog):
+    model, ids = build(), random_ids(385)
+    assert restored(model, torch.cat([ids[:-20], random_ids(30, 1)]), cache=kvc.extract(model, ids)) == 0
+    assert "differs from it after 365 tokens" in caplog.text
+
+
 @pytest.mark.parametrize("codec", ["lossless", "int8"])
 def test_a_hybrids_chat_hits_though_its_template_drops_the_thinking(codec):
     model, tokenizer, messages = hybrid(), models.byte_tokenizer(chat_template=TEMPLATE), []

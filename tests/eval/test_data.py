@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -12,7 +11,6 @@ import pytest
 import kvcompress as kvc
 from kvcompress.eval.data import Passage, Question
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
 FIRST, SECOND = 'He said: "No; never", then\nleft.\u2028Café | 東京', "Second."
 RECORDS = [
     {"id": "007", "context": FIRST, "question": "What, then?", "answers": ["left", "he left"]},
@@ -168,22 +166,6 @@ def test_records_of_a_query_a_passage_and_one_answer_are_numbered(tmp_path):
     (tmp_path / "data").write_text(lines({"query": q, "passage": SECOND, "answer": "it"} for q in ("Who?", "Why?")))
     questions = Question("1", "Who?", ("it",)), Question("2", "Why?", ("it",))
     assert kvc.read_questions(tmp_path / "data") == [Passage(SECOND, questions)]
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/data")
-@pytest.mark.parametrize(
-    ("name", "questions", "unanswerable"),
-    [
-        ("xquad/xquad.en.json", 1190, 0),
-        ("formats/squad_v2_dev_sample.json", 14, 6),
-        ("formats/hf_squad_v2_sample.json", 14, 6),
-        ("formats/longbench_multifieldqa_zh_first10.jsonl", 10, 0),
-        ("formats/squad_query_passage_answer_first20.jsonl", 20, 0),
-    ],
-)
-def test_real_files_are_read_whole(name, questions, unanswerable):
-    found = [question for passage in kvc.read_questions(SHARED / name) for question in passage.questions]
-    assert (len(found), sum(not question.answers for question in found)) == (questions, unanswerable)
 
 
 @pytest.mark.parametrize("first_line", ["// exported today", "```json"])

@@ -54,9 +54,13 @@ def ends(url):
 
 
 def test_a_prompt_prefilled_in_chunks_is_stored_in_whole_entries_and_loaded(vllm, wide, url, ids):
+    before = vllm.counts.copy()
     assert (vllm.run(ids), vllm.loaded) == (greedy(wide, ids), 0)
     assert ends(url) == [256, 512, 600]
     assert (vllm.run(ids), vllm.loaded, vllm.computed) == (greedy(wide, ids), 599, 1)
+    vllm.run(torch.cat([ids[:300], models.random_ids(50)]))
+    misses = {name: count for name, count in (vllm.counts - before).items() if name.startswith("misses")}
+    assert misses == {"misses:new": 1, "misses:new_ending": 1}
 
 
 def test_transformers_hits_what_vllm_stored(vllm, wide, url, ids):

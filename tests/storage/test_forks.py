@@ -83,7 +83,8 @@ def test_an_exported_hit_has_nothing_of_the_other_prompt(codec, profile):
             assert_identical(kvc.decompress(file.getvalue(), profile=profile), store.get(NAMESPACE, tokens(200)))
             files.append(file.getvalue())
     assert {frame.layout.end for frame in Container(io.BytesIO(files[0]), "exported").frames()} == {160}
-    assert codec == LOSSY or files[0] == files[1]
+    assert_identical(*(kvc.decompress(file, profile=profile) for file in files))
+    assert codec == LOSSY or files[0] == files[1]  # the entropy coder's tables were chosen for the whole entry
 
 
 def test_neither_a_plan_nor_a_fork_serves_another_prompt_or_tenant(tmp_path):

@@ -235,7 +235,7 @@ def preset_step(info: ProfileInfo, preset: str) -> float:
 def _checked_step(profile: Profile, preset: str) -> float:
     aim = _MARGINS[profile.info.version] * PRESET_KL[preset]
     step, measured = preset_step(profile.info, preset), [point.kl for point in profile.info.curve if point.kl]
-    off_curve = f"transform:{preset} aims at a KL of {PRESET_KL[preset]}, but profile {profile.id} was measured only"
+    off_curve = f"transform:{preset} needs the step for a KL of {aim:.2g}, but profile {profile.id} was measured only"
     if aim < min(measured):
         warn_once(f"{off_curve} down to {min(measured):.2g}, so its step is an estimate. `kvcompress eval` checks it.")
     elif aim > max(measured):

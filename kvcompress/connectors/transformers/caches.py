@@ -64,12 +64,12 @@ def to_transformers(
     With `share`, the result may use the caches' memory and dtypes until the model's next pass, and never changes it.
     """
     past, (shape, devices, _) = new_cache(model) if into is None else into, placement_of(model)
+    for lack in filter(None, (what_it_lacks(model, row) for row in rows)):
+        raise MismatchError(f"{lack}; the prompt must go on past the cache")
     length = max(length, *(row.tokens for row in rows))
     setattr(past, LOSSY_MARK, any(row.layout.lossy or is_narrower(row.layout, shape) for row in rows))
     for index, device in devices.items() if length else ():
         expected = shape.layers[index]
-        for row in rows:
-            _require_enough(row, index, expected.window, bool(expected.tensors), bool(expected.states))
         held = max((row.layout.layers[index].tokens for row in rows if row.tokens), default=0)
         width = max(held, min(length, expected.window - 1)) if expected.window else length
         tensors, states = {}, {}
@@ -91,20 +91,16 @@ def to_transformers(
     return past
 
 
-def _require_enough(cache: KVCache, index: int, window: int | None, has_tensors: bool, has_state: bool) -> None:
-    if not cache.tokens:
-        return
-    held, needed = cache.layout.layers[index], min(cache.tokens, window - 1 if window else cache.tokens)
-    if has_tensors and held.tokens < needed:
-        raise MismatchError(
-            f"layer {index} holds {held.tokens} tokens, but position {cache.tokens} needs the last {needed}; "
-            "the prompt must go on past such a cache"
-        )
-    if has_state and not held.states:
-        raise MismatchError(
-            f"layer {index}'s recurrent state was not saved at position {cache.tokens}, and cannot be cut back to it; "
-            "the prompt must go on past the cache"
-        )
+def what_it_lacks(model: Model, cache: KVCache) -> str | None:
+    """Why the model cannot go on from the cache's end, if it cannot."""
+    for index, expected in placement_of(model).shape.layers.items() if cache.tokens else ():
+        held = cache.layout.layers[index]
+        needed = min(cache.tokens, expected.window - 1 if expected.window else cache.tokens)
+        if expected.tensors and held.tokens < needed:
+            return f"layer {index} holds {held.tokens} tokens, but position {cache.tokens} needs the last {needed}"
+        if expected.states and not held.states:
+            return f"layer {index}'s recurrent state was not saved at position {cache.tokens}, and cannot be cut back"
+    return None
 
 
 def _stacked(

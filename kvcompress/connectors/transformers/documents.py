@@ -1,6 +1,7 @@
 """Retrieved documents: each is cached once, and then any of them serve a question, in any order."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -48,20 +49,24 @@ class Documents:
         # Without one, each document's first token would be an attention sink.
         self._opening = _some(opening, "the opening")
         self._model, self._ropes = model, joinable_ropes(model)
-        self._stored = ModelStore(model, store, None, salt)
+        # Made anew for each call, since the model's identity changes with its active adapters.
+        self._open = partial(ModelStore, model, store, None, salt)
 
-    @torch.no_grad()
     def add(self, document: TokenIds) -> KVCache:
         """The cache of the opening and this document. What the store lacks of it is computed and stored."""
+        return self._add(self._open(), document)
+
+    @torch.no_grad()
+    def _add(self, stored: ModelStore, document: TokenIds) -> KVCache:
         model, ids = self._model, torch.cat([self._opening, _some(document, "a document")])
         check_prompt(model, ids)
-        hit = self._stored.load(ids, len(ids)).cache
+        hit = stored.load(ids, len(ids)).cache
         if hit.tokens == len(ids):
             return hit
         past = to_transformers(model, [hit], keeping_cache(model), share=True)
         prefill(model, ids, past, hit.tokens)
         cache = KVCache(read_layers(model, past), ids, lossy=hit.layout.lossy)
-        self._stored.save(cache.select(start=hit.tokens if hit.layout.lossy else 0), ids)
+        stored.save(cache.select(start=hit.tokens if hit.layout.lossy else 0), ids)
         return cache
 
     def generate(self, documents: Sequence[TokenIds], question: TokenIds, **options: Any) -> Any:
@@ -73,7 +78,8 @@ class Documents:
         asked = _some(question, "the question")
         ids = torch.cat([self._opening, *(_some(document, "a document") for document in documents), asked])
         check_prompt(self._model, ids, options.get("max_new_tokens") or 0)
-        caches = [self.add(document) for document in documents]
+        stored = self._open()
+        caches = [self._add(stored, document) for document in documents]
         joined = join_documents(self._model, self._ropes, caches, len(self._opening), asked, self._how)
         del caches
         options.setdefault("attention_mask", torch.ones_like(ids))

@@ -64,11 +64,15 @@ def forward(model: Model, ids: torch.Tensor, past: Cache, last: int = 1, **input
     return logits[:, -last:].float()
 
 
-def forget_last_image(model: Model) -> None:
-    """Multimodal models keep a shift of positions from their last prompt, and apply it on top of any cache."""
-    for module in model.modules():
-        if vars(module).get("rope_deltas") is not None:
-            module.rope_deltas = None
+def forget_last_image(model: Model) -> dict[Any, torch.Tensor]:
+    """Multimodal models keep a shift of positions from their last prompt, and apply it on top of any cache.
+
+    Returns the shifts, by their module.
+    """
+    shifts = {module: shift for module in model.modules() if (shift := vars(module).get("rope_deltas")) is not None}
+    for module in shifts:
+        module.rope_deltas = None
+    return shifts
 
 
 @contextmanager

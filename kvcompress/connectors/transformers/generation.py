@@ -135,6 +135,8 @@ def generate_counting(
     fixed |= {"position_ids": images.positions} if images else {}
     with evaluating(model):
         output = model.generate(input_ids=request.ids, attention_mask=request.mask, **request.options | fixed)
+    if images:
+        images.leave_shifts()
     if stored and not request.static:
         _save_afterwards(model, stored, request, rows, past, getattr(output, "sequences", output), cache_dtype)
     return Generation(output, [row.restored for row in rows], [row.miss for row in rows])
@@ -149,7 +151,8 @@ def _bypass(
     if store is not None:
         store.note_miss("bypassed")
     ids = {} if input_ids is None else {"input_ids": torch.atleast_2d(torch.as_tensor(input_ids)).to(model.device)}
-    return Generation(model.generate(**ids, **options), [], [])
+    rows = len(ids["input_ids"]) if ids else 0
+    return Generation(model.generate(**ids, **options), [0] * rows, [None if store is None else "bypassed"] * rows)
 
 
 def _compute_prompt(

@@ -39,6 +39,7 @@ class Images(NamedTuple):
     ends: list[int]  # after which another prompt may well go on otherwise
     types: Tensors  # [1, tokens]
     positions: torch.Tensor  # [..., 1, tokens]
+    shifts: dict[Any, torch.Tensor]  # of later tokens' positions, by the module that keeps each
 
     @classmethod
     def of(cls, model: Model, ids: torch.Tensor, inputs: Mapping[str, Any]) -> Self | None:
@@ -65,7 +66,12 @@ class Images(NamedTuple):
             marks = {name: tensor[:, start:stop].long() for name, tensor in types.items()}
             keys[places] = torch.from_numpy(stand_ins(_digest(settings, ours | marks), ids[places].numpy()))
         ends = [image.stop for image in (found[-1:] if is_tiled else found)]
-        return cls(keys, found, ends, types, _positions(model, ids, given | types))
+        return cls(keys, found, ends, types, *_positions(model, ids, given | types))
+
+    def leave_shifts(self) -> None:
+        """As the model's own `generate` does, so that a caller can go on from the cache object."""
+        for module, shift in self.shifts.items():
+            module.rope_deltas = shift
 
     def outside(self, position: int) -> int:
         """The position, or else the start of the image that it would cut."""
@@ -131,12 +137,10 @@ def _digest(settings: dict[str, Any], inputs: Tensors) -> bytes:
     return digest.digest()
 
 
-def _positions(model: Model, ids: torch.Tensor, inputs: Tensors) -> torch.Tensor:
+def _positions(model: Model, ids: torch.Tensor, inputs: Tensors) -> tuple[torch.Tensor, dict[Any, torch.Tensor]]:
     """As `generate` counts them. An image's tokens may have several each, and later ones then lag behind."""
     row = ids[None].to(model.device)
     given = {name: tensor.to(model.device) for name, tensor in inputs.items()} | {
         "attention_mask": torch.ones_like(row)
     }
-    positions: torch.Tensor = unwrapped(model)._prepare_position_ids_for_generation(row, given)
-    forget_last_image(model)
-    return positions
+    return unwrapped(model)._prepare_position_ids_for_generation(row, given), forget_last_image(model)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from kvcompress.connectors.transformers.caches import to_transformers
+from kvcompress.connectors.transformers.caches import to_transformers, what_it_lacks
 from kvcompress.connectors.transformers.extraction import one_prompt
 from kvcompress.connectors.transformers.forward import Model, check_prompt, forget_last_image
 from kvcompress.connectors.transformers.identity import identify
@@ -16,12 +16,13 @@ from kvcompress.connectors.transformers.request import Inputs
 from kvcompress.core.cache import KVCache, require_cache
 from kvcompress.core.errors import InputError, MismatchError, UnsupportedError
 from kvcompress.core.layout import span
+from kvcompress.core.progress import log
 from kvcompress.core.shards import whole_layout
 from kvcompress.storage.keys import NO_TOKEN
 
 
 def inject(model: Model, cache: KVCache, prompt_ids: Inputs, *, into: Cache | None = None) -> Cache:
-    """A Transformers cache from which `model` can go on with the prompt, which must begin with the cache's tokens.
+    """A Transformers cache from which `model` can go on with the prompt. `get_seq_length()` says how far they agree.
 
     It is a `DynamicCache`, or else `into`, which must be empty: a `StaticCache`, say. Under tensor parallelism each
     rank takes its own heads. The prompt's last token is always left out: `generate` is silently wrong with nothing
@@ -48,8 +49,13 @@ def usable_prefix(model: Model, cache: KVCache, ids: torch.Tensor, images: Image
             "the cache has no token ids, so it cannot be matched with the prompt; add `token_ids` to it"
         )
     check_prompt(model, cache.token_ids.where(cache.token_ids < NO_TOKEN, 0))
-    end = min(_agreeing(images.keys if images else ids, cache.token_ids), len(ids) - 1)
-    return cache.select(end=images.outside(end) if images else end)
+    shared = _agreeing(images.keys if images else ids, cache.token_ids)
+    end = min(shared, len(ids) - 1)
+    prefix = cache.select(end=images.outside(end) if images else end)
+    if shared < min(len(ids), cache.tokens) and (lack := what_it_lacks(model, prefix)):
+        log.warning("The cache is not used, since the prompt differs from it after %d tokens and %s.", shared, lack)
+        return KVCache([])
+    return prefix
 
 
 def _check_target(model: Model, into: Any, tokens: int) -> None:

@@ -14,7 +14,7 @@ def likely_forks(prompt: torch.Tensor, end_ids: torch.Tensor, interval: int | No
 
     The messages between were each the last of an earlier request.
     """
-    ends = (torch.isin(prompt, end_ids).nonzero()[:, 0] + 1).tolist()
+    ends = (torch.isin(prompt[1:], end_ids).nonzero()[:, 0] + 2).tolist()  # the start token may have an end's id
     return [*ends[:1], *ends[-1:], *(range(interval, len(prompt), interval) if interval else ())]
 
 

@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     end: int = 0  # of the entries that hold those
     kept: int = 0  # the same in the last tier alone
     plans: tuple[LoadPlan, ...] = ()  # for each section
+    miss: str | None = None
 
 
 class Lookup(NamedTuple):
@@ -95,4 +96,6 @@ class Lookups:
             found.kept + section.lookahead * bool(found.kept)
             for found, section in zip(founds[::-1], self.sections, strict=True)
         )
-        return Answer(adapter, tokens, founds[-1].end, kept, tuple(found.plan or LoadPlan() for found in founds[::-1]))
+        plans = tuple(found.plan or LoadPlan() for found in founds[::-1])
+        miss = next((found.miss for found in founds[::-1] if found.miss), None)
+        return Answer(adapter, tokens, founds[-1].end, kept, plans, miss)

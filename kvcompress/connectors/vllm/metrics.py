@@ -16,7 +16,7 @@ from kvcompress.core.quantities import parse_duration
 from kvcompress.storage.guard import GuardedTier, guard_all
 from kvcompress.storage.metrics import STORE_COUNTERS, TIER_COUNTERS
 from kvcompress.storage.registry import open_urls
-from kvcompress.storage.stats import LATENCY_BOUNDS, StoreStats
+from kvcompress.storage.stats import LATENCY_BOUNDS, MISS_REASONS, StoreStats
 from kvcompress.storage.tier import PROBE_KEYS
 
 _INTERVAL, _WATCH_INTERVAL = 0.5, 2.0
@@ -27,6 +27,7 @@ _FRONT_END = "frontend"
 _Described = dict[str, tuple[str, tuple[str, ...]]]
 _COUNTERS: _Described = {
     **{name: (STORE_COUNTERS[name], ()) for name in ("requests", "requested_tokens", "hit_tokens")},
+    "misses": ("Lookups that found less than the whole prompt.", ("reason",)),
     "failed_loads": ("Loads that failed after a hit.", ()),
     "missed_handoffs": ("Requests whose prefill server's entries did not come in time.", ()),
     "bypassed_requests": ("Requests that neither load nor save.", ("reason",)),
@@ -155,14 +156,14 @@ class Metrics(KVConnectorPromMetrics):
         processes = ["scheduler", *(f"worker{number}" for number in range(config.parallel_config.world_size))]
         series: dict[tuple[str, ...], list[tuple[str, ...]]] = {
             (): [()],
-            ("reason",): [(reason,) for reason in BYPASS_REASONS],
             ("cache",): [("kept",), ("apart",)],
             _PROCESS: [(process,) for process in processes],
             _TIER: [(process, tier.name) for process in processes for tier in tiers],
         }
+        reasons = {"bypassed_requests": BYPASS_REASONS, "misses": MISS_REASONS}
         for name, (_, labels) in (_COUNTERS | _HISTOGRAMS).items():
             for engine in self.per_engine_labelvalues.values():
-                for values in series[labels]:
+                for values in zip(reasons[name]) if name in reasons else series[labels]:
                     self._metrics[name].labels(*engine, *values)
         shared = [tier for tier in tiers if tier.persistent]
         threading.Thread(target=_watch, args=(weakref.ref(self), shared), name="kvcompress", daemon=True).start()

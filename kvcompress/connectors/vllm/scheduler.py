@@ -111,6 +111,8 @@ class Scheduler:
         if state.found and state.wishes.load and request.num_computed_tokens == 0:
             self.counts["requests"] += 1
             self.counts["requested_tokens"] += request.num_tokens - 1 - state.loading.start
+            if state.found.miss:
+                self.counts[f"misses:{state.found.miss}"] += 1
         state.lossy, state.is_offered = None, False
         if external_tokens and state.found:
             self._loads.append(self._transfer(state, state.loading)._replace(plans=state.found.plans))

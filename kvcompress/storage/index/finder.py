@@ -29,6 +29,7 @@ class Found(NamedTuple):
     end: int = 0  # of the entries that hold those
     kept: int = 0  # the same in the last tier alone, which no promotion fills
     plan: LoadPlan | None = None
+    miss: str | None = None  # a key of `MISS_REASONS`, unless it is all that was asked for
 
 
 class _Mirror(Tier):
@@ -95,7 +96,8 @@ class Finder:
             kept = min((replica.chunk.start for replica in plan.replicas if replica.donor), default=plan.end)
         else:
             kept = Search([last], outline, chain, whole_windows).longest(limit, borrows=False).end
-        return Found(plan.tokens, plan.end, kept, plan)
+        miss = plan.why_short(outline.kinds) if all(tier.readable for tier in self._tiers) else "tier_down"
+        return Found(plan.tokens, plan.end, kept, plan, miss if plan.tokens < limit else None)
 
     def holders(self, key_sets: Sequence[Sequence[str]]) -> list[set[int]]:
         """For each set of keys, the places of the tiers that have any of them."""

@@ -34,14 +34,20 @@ class Replica(NamedTuple):
 class LoadPlan(NamedTuple):
     """`tokens` can be restored from `replicas`, whose last ones end at `end`.
 
-    It is plain data, for any store with the same URLs. A load makes the keys from its own token ids, and checks a donor
-    against those, so a plan that is stale, or is another prompt's, costs a new search and never gives a wrong cache.
+    It is plain data, for any store with the same URLs. A load makes the keys from its own token ids, and checks what is
+    borrowed from another prompt against those. So a stale or foreign plan costs a new search, never a wrong cache.
     """
 
     tokens: int = 0
     end: int = 0
     replicas: tuple[Replica, ...] = ()
     stranded: int = 0  # a stored prompt shares so many tokens, more than `tokens`, but not a window or state there
+
+    def why_short(self, kinds: Sequence[int]) -> str:
+        """A key of `MISS_REASONS`, for a model whose chunks are of these kinds."""
+        if self.stranded:
+            return "no_state" if STATE in kinds else "no_window"
+        return "new_ending" if self.tokens else "new_window" if min(kinds) > 0 else "new"
 
 
 class Wanted(NamedTuple):
