@@ -85,7 +85,7 @@ def test_a_decode_server_waits_for_a_prefill_server_and_both_outlive_redis(wide_
         replies = list(pool.map(lambda ids: proxy.complete(ids, "ada"), prompts))
         assert [reply for reply, _ in replies] == expected
         wait_until(lambda: decode.metric("hit_tokens_total") == sum(len(ids) - 1 for ids in prompts))
-        wait_until(lambda: prefill.metric("misses_total", reason="new") == 100)
+        assert decode.metric("misses_total") == 0
         assert decode.metric("prompt_tokens_by_source_total", "vllm:", source="local_compute") == 100
         # Both are idle by now.
         wait_until(lambda: decode.metric("load_seconds_count") == 100 and prefill.metric("queued_bytes") == 0)
@@ -97,4 +97,5 @@ def test_a_decode_server_waits_for_a_prefill_server_and_both_outlive_redis(wide_
         own_server.stop()
         assert [reply.result()[0] for reply in later] == expected
         assert 0 < decode.metric("missed_handoffs_total") < 50
+        wait_until(lambda: decode.metric("misses_total", reason="tier_down") > 0)
         wait_until(lambda: decode.metric("tier_available", process="frontend") == 0)
