@@ -84,12 +84,16 @@ class Trial:
     def _join(self, contenders: dict[int, Contender], expected: list[Reply]) -> None:
         case = self._case
         documents = Retrieved(self._engine, case, self._task.document_starts(case), self._transfer)
-        for number, contender in contenders.items():
-            for place, (cache, cost) in enumerate(documents.joined(contender)):
-                one = slice(place, place + 1)
+        # Each contender holds its documents and their join.
+        numbers, size = list(contenders), max(1, _BATCH_BYTES // (2 * self._cache.nbytes))
+        for batch in (numbers[at : at + size] for at in range(0, len(numbers), size)):
+            for place, joins in enumerate(zip(*(documents.joined(contenders[n]) for n in batch), strict=True)):
+                one, (caches, costs) = slice(place, place + 1), zip(*joins, strict=True)
                 asked = case._replace(questions=case.questions[one], prompts=case.prompts[one], gold=case.gold[one])
-                self._spend(number, cost)
-                self._note(number, self._engine.ask([cache], asked, self._new_tokens)[0], expected[one], asked)
+                answered = self._engine.ask(caches, asked, self._new_tokens)
+                for number, cost, replies in zip(batch, costs, answered, strict=True):
+                    self._spend(number, cost)
+                    self._note(number, replies, expected[one], asked)
 
     def _follow(self, contenders: Sequence[Contender]) -> None:
         """Each question on the context alone, with KL over the uncompressed run's reply."""
