@@ -42,7 +42,8 @@ def test_keys_are_turned_to_their_places_and_recomputing_all_gives_the_whole_pro
 
 
 def recomputed(model, **how):
-    before, after = (joined(model, **settings).layers[1].tensors["value"] for settings in ({"recompute": 0}, how))
+    settings = {"recompute": 0}, how | {"shift": False}
+    before, after = (joined(model, **each).layers[1].tensors["value"] for each in settings)
     return set(before.ne(after).any(2).any(0).nonzero()[:, 0].tolist())
 
 
@@ -62,7 +63,7 @@ def test_or_those_that_drift_most_in_the_second_layer(tiny):
 
 
 def test_a_shift_moves_the_later_documents_other_tokens_by_the_mean_change(tiny):
-    settings = {"recompute": 0}, {"recompute": 0.1}, {"recompute": 0.1, "shift": True}
+    settings = {"recompute": 0}, {"recompute": 0.1, "shift": False}, {"recompute": 0.1}
     apart, plain, shifted = (joined(tiny, **how).layers[1].tensors["value"] for how in settings)
     is_stale = plain.eq(apart).all(2).all(0) & torch.arange(len(WHOLE)).ge(38)
     mean = (plain - apart).sum(1, keepdim=True) / 12

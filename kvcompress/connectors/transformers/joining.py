@@ -51,6 +51,7 @@ def join_documents(
         scores[: caches[0].tokens] = -1  # the first document has seen all that comes before it
         chosen = opening + scores[opening:].topk(count).indices.sort().values
         stale = torch.arange(joined.tokens).ge(caches[0].tokens if how.shift else joined.tokens)
+        stale[chosen] = False
         past = new_cache(model)
         past.layers = [_Patched(layer.tensors, chosen, stale, ropes.get(i, {})) for i, layer in joined.layers.items()]
         mask = torch.zeros(count, joined.tokens, dtype=model.dtype)

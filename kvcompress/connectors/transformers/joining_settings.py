@@ -17,7 +17,7 @@ class Joining(Settings, frozen=True):
 
     recompute: Annotated[float, Meta(ge=0, le=1)] = 0.2
     by: Literal["question", "drift"] = "question"
-    shift: bool = False
+    shift: bool = True
 
     @property
     def spec(self) -> str:
