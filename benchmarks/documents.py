@@ -16,6 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvcompress as kvc
+from benchmarks.speed.measuring import faster
 from kvcompress.connectors.transformers.prompts import chat_turn, encode
 
 _ONE_TOKEN = {"max_new_tokens": 1, "do_sample": False}
@@ -53,11 +54,9 @@ def main() -> None:
     # The first turn warms up.
     print(f"A full prefill in {model.dtype}: {median(prefills[1:]):.2f} s")
     for (codec, recompute), taken in joins.items():
-        ratios = [prefill / join for prefill, join in zip(prefills[1:], taken[1:], strict=True)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(
-            f"{codec}, recompute={recompute:g}: {median(taken[1:]):.2f} s, {median(ratios):.2f} times sooner ({spread})"
-        )
+        row = faster(f"{codec}, recompute={recompute:g}", "a full prefill", taken[1:], prefills[1:], None)
+        low, high = row.spread
+        print(f"{row.work}: {median(row.ours):.2f} s, {row.figure:.2f} times sooner ({low:.2f} to {high:.2f})")
 
 
 def _seconds(work: partial) -> float:

@@ -64,8 +64,9 @@ def to_transformers(
     With `share`, the result may use the caches' memory and dtypes until the model's next pass, and never changes it.
     """
     past, (shape, devices, _) = new_cache(model) if into is None else into, placement_of(model)
-    for lack in filter(None, (what_it_lacks(model, row) for row in rows)):
-        raise MismatchError(f"{lack}; the prompt must go on past the cache")
+    for row in rows:
+        if lack := what_it_lacks(model, row):
+            raise MismatchError(f"{lack}; the prompt must go on past the cache")
     length = max(length, *(row.tokens for row in rows))
     setattr(past, LOSSY_MARK, any(row.layout.lossy or is_narrower(row.layout, shape) for row in rows))
     for index, device in devices.items() if length else ():
