@@ -125,6 +125,14 @@ def test_only_the_answers_of_questions_that_the_context_answers_are_scored(as_ch
     assert ids[0] == case.context[-1] and ("at dusk<user>\n\nQuestion: What?" in tokenizer.decode(ids)) == as_chat
 
 
+def test_plain_samples_open_in_many_ways_and_some_with_the_text_itself():
+    tokenizer = models.byte_tokenizer()
+    text, rng = Text(tokenizer(TEXT * 3).input_ids, []), random.Random(0)
+    contexts = [make_case(tokenizer, text, False, rng).context for _ in range(200)]
+    openings = {tokenizer.decode(context).partition(TEXT)[0] for context in contexts}
+    assert {"", "Reply with a few words.\n\nPassage: "} < openings
+
+
 def test_a_text_too_short_to_use_is_refused(tiny, tokenizer):
     with pytest.raises(kvc.InputError, match="too short"):
         kvc.calibrate(tiny, tokenizer, "Hello.")

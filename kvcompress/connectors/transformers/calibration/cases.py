@@ -11,6 +11,7 @@ CONTINUATION, QUOTES, QUESTIONS = "continuation", "quotes", "questions"
 
 _QUOTES = 4
 _INSTRUCTIONS = (None, "Answer briefly, from the text.", "Use only the document below.", "Reply with a few words.")
+_LABELS = ("", "Passage: ", "Document:\n", "Source: ", "## Material\n")
 
 
 class Probe(NamedTuple):
@@ -56,10 +57,13 @@ def make_case(tokenizer: Tokenizer, text: Text, as_chat: bool, rng: random.Rando
 
     `room` is the model's number of positions.
     """
-    turn = chat_turn(tokenizer, rng.choice(_INSTRUCTIONS)) if as_chat else None
+    instruction = rng.choice(_INSTRUCTIONS)
+    turn = chat_turn(tokenizer, instruction) if as_chat else None
+    # With no template, a prompt's own instruction and heading are what the model leans on.
+    opening = turn.before if turn else f"{instruction}\n\n{rng.choice(_LABELS)}" if instruction else ""
     cut = len(text.ids) - max(len(text.ids) // 18, 3)
     body, length = text.ids[:cut], max(cut // 44, 3)
-    context = encode_prompt(tokenizer, turn.before if turn else "") + body
+    context = encode_prompt(tokenizer, opening) + body
 
     gap, starts = encode(tokenizer, "\n\n"), rng.sample(range(cut - length), _QUOTES)
     # A quotation's first tokens only say which passage it is.
