@@ -21,22 +21,31 @@ _CHUNK = 2**18
 _BURST = 0.002
 
 
-def relay(source: socket.socket, target: socket.socket, gbits: Any) -> None:
-    free_at, buffer = 0.0, memoryview(bytearray(_CHUNK))
-    with suppress(OSError):
-        while size := source.recv_into(buffer):
-            free_at = max(free_at, time.monotonic() - _BURST) + 8 * size / (gbits.value * 1e9)
-            time.sleep(max(free_at - time.monotonic(), 0))
-            target.sendall(buffer[:size])
-    target.close()
+class _Wire:
+    """One direction of the link, which all connections share."""
+
+    def __init__(self, gbits: Any) -> None:
+        self._gbits, self._free_at, self._lock = gbits, 0.0, threading.Lock()
+
+    def carry(self, source: socket.socket, target: socket.socket) -> None:
+        buffer = memoryview(bytearray(_CHUNK))
+        with suppress(OSError):
+            while size := source.recv_into(buffer):
+                with self._lock:
+                    due = max(self._free_at, time.monotonic() - _BURST) + 8 * size / (self._gbits.value * 1e9)
+                    self._free_at = due
+                time.sleep(max(due - time.monotonic(), 0))
+                target.sendall(buffer[:size])
+        target.close()
 
 
 def proxy(listener: socket.socket, port: int, gbits: Any) -> None:
+    wires = _Wire(gbits), _Wire(gbits)
     while True:
         ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-        for source, target in (ends, ends[::-1]):
+        for wire, (source, target) in zip(wires, (ends, ends[::-1]), strict=True):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=relay, args=(source, target, gbits), daemon=True).start()
+            threading.Thread(target=wire.carry, args=(source, target), daemon=True).start()
 
 
 @contextmanager
@@ -76,6 +85,7 @@ def measure(workload: Workload) -> Iterator[Row]:
     gains = np.log([row.figure for row in rows])
     # The proxy and the client share the cores, and fall short of the faster links.
     reached = np.maximum.accumulate([8e-9 * cache.nbytes / median(row.theirs) for row in rows])
+    assert (reached <= 1.05 * np.array(GBITS)).all(), f"the link carried {reached} Gbit/s"
     tie = float(np.exp(np.interp(0, np.maximum.accumulate(-gains), np.log(reached))))
     note = (
         "interpolated, among the speeds that raw bytes reached"
